@@ -1,0 +1,133 @@
+package replica
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/nomad-caravan/caravan/internal/tensor"
+)
+
+// Description is what a replica says of itself when a scheduler connects. It
+// travels as JSON between releases: add fields, and never change one.
+type Description struct {
+	Namespace string `json:"namespace"`
+	JobID     string `json:"job_id"`
+	Group     string `json:"group"`
+	Task      string `json:"task"`
+	AllocID   string `json:"alloc_id"`
+	NodeID    string `json:"node_id"`
+	NodeName  string `json:"node_name"`
+
+	Batching Batching `json:"batching"`
+	Loaded
+}
+
+// Loaded is the part of a description that the engine knows.
+type Loaded struct {
+	Engine  string        `json:"engine"`  // kernel or onnx
+	Backend string        `json:"backend"` // cpu or cuda
+	Inputs  []tensor.Spec `json:"inputs"`
+	Outputs []tensor.Spec `json:"outputs"`
+	// Unbatched marks a model with no dimension of rows. Its specs give whole
+	// shapes, and each request is a batch of its own.
+	Unbatched bool `json:"unbatched,omitempty"`
+	// Lanes is how many batches run at once.
+	Lanes    int        `json:"lanes"`
+	Device   *Device    `json:"device,omitempty"`
+	Resident []Resident `json:"resident,omitempty"`
+}
+
+// CreditsPerLane keeps one batch ready behind the one that runs, so that a lane
+// does not idle while a result and the next batch cross the network.
+const CreditsPerLane = 2
+
+// Credits is how many batches the replica takes at once, from all schedulers.
+func (l Loaded) Credits() int { return CreditsPerLane * l.Lanes }
+
+// Device is the GPU that a replica runs on.
+type Device struct {
+	UUID string `json:"uuid"`
+	Name string `json:"name,omitempty"`
+	// ShareGiB is 0 for a whole card.
+	ShareGiB int `json:"share_gib,omitempty"`
+}
+
+// Resident is data that a replica keeps loaded.
+type Resident struct {
+	Name  string `json:"name"`
+	Bytes int64  `json:"bytes"`
+}
+
+// The batching policies.
+const (
+	PolicyFIFO     = "fifo"
+	PolicyPriority = "priority"
+)
+
+// Batching is the jobspec's batching block. The replica only passes it on to
+// schedulers, which decide every batch.
+type Batching struct {
+	Policy  string        `json:"policy"      config:"policy"   default:"priority"`
+	MaxRows int           `json:"max_rows"    config:"max_rows" default:"32"`
+	MaxWait time.Duration `json:"max_wait_ns" config:"max_wait" default:"0s"`
+}
+
+const maxMaxRows = 1 << 16
+
+// Validate names the first key that holds a value it does not accept.
+func (b Batching) Validate() error {
+	switch {
+	case b.Policy != PolicyFIFO && b.Policy != PolicyPriority:
+		return fmt.Errorf("batching.policy: got %q, want %s or %s", b.Policy, PolicyFIFO, PolicyPriority)
+	case b.MaxRows < 1 || b.MaxRows > maxMaxRows:
+		return fmt.Errorf("batching.max_rows: got %d, want 1 to %d", b.MaxRows, maxMaxRows)
+	case b.MaxWait < 0:
+		return fmt.Errorf("batching.max_wait: got %v, want 0s or more", b.MaxWait)
+	}
+	return nil
+}
+
+// CheckInputs returns the rows in a batch, or why the replica cannot run it.
+// Inputs come in the order of the description's.
+func (d Description) CheckInputs(inputs []tensor.Tensor) (rows int, err error) {
+	if rows, err = d.check("input", d.Inputs, inputs); err == nil && (rows < 1 || rows > d.Batching.MaxRows) {
+		err = fmt.Errorf("got %d rows, want 1 to %d", rows, d.Batching.MaxRows)
+	}
+	return rows, err
+}
+
+// CheckOutputs returns why outputs cannot be the answer to a batch of that many rows.
+func (d Description) CheckOutputs(outputs []tensor.Tensor, rows int) error {
+	got, err := d.check("output", d.Outputs, outputs)
+	if err == nil && got != rows {
+		err = fmt.Errorf("output %q has %d rows for a batch of %d", outputs[0].Name, got, rows)
+	}
+	return err
+}
+
+func (l Loaded) check(role string, specs []tensor.Spec, tensors []tensor.Tensor) (rows int, err error) {
+	if len(tensors) != len(specs) || len(specs) == 0 {
+		return 0, fmt.Errorf("got %d %ss, want %d", len(tensors), role, len(specs))
+	}
+	rows = 1
+	if !l.Unbatched {
+		rows = tensors[0].Rows()
+	}
+	for i, spec := range specs {
+		t := tensors[i]
+		fits := l.Unbatched && spec.Shape.Allows(t.Shape) ||
+			!l.Unbatched && len(t.Shape) > 0 && t.Rows() == rows && spec.Shape.Allows(t.Shape[1:])
+		if !fits || t.Name != spec.Name || t.Datatype != spec.Datatype {
+			return 0, fmt.Errorf("%s %q: got %q as %v %v, want %v %v", role, spec.Name, t.Name, t.Datatype, t.Shape, spec.Datatype, l.WholeShape(spec, rows))
+		}
+	}
+	return rows, nil
+}
+
+// WholeShape is the shape of spec's tensor in a batch of that many rows, which may be [tensor.Varies].
+func (l Loaded) WholeShape(spec tensor.Spec, rows int) tensor.Shape {
+	if l.Unbatched {
+		return spec.Shape
+	}
+	return append(tensor.Shape{int64(rows)}, spec.Shape...)
+}

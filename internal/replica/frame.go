@@ -1,0 +1,219 @@
+package replica
+
+import (
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"time"
+
+	"github.com/nomad-caravan/caravan/internal/tensor"
+)
+
+const (
+	// MaxBatchBytes bounds the tensor data of one batch, and of its result.
+	MaxBatchBytes = 1 << 30
+
+	maxControlBytes = 1 << 20
+	maxTensors      = 1 << 10
+	maxDimensions   = 32
+	headerBytes     = 5
+)
+
+var le = binary.LittleEndian
+
+// appendFrame adds m's frame to out. Tensor data is referred to, not copied: it
+// follows all of the tensors' names and shapes.
+func appendFrame(out net.Buffers, m Message) (net.Buffers, error) {
+	head := make([]byte, headerBytes, 128)
+	var tensors []tensor.Tensor
+	switch m := m.(type) {
+	case Hello, Welcome, Ready:
+		text, err := json.Marshal(m)
+		if err != nil {
+			return out, err
+		}
+		head = append(head, text...)
+	case Grant:
+		head = le.AppendUint32(head, m.Credits)
+	case Return:
+		head = le.AppendUint32(head, m.Credits)
+	case Batch:
+		tensors = m.Inputs
+		head = appendTensorHeads(le.AppendUint64(head, m.ID), tensors)
+	case Result:
+		tensors = m.Outputs
+		head = le.AppendUint64(le.AppendUint64(head, m.ID), uint64(m.Busy))
+		var crashed uint32
+		if m.Crashed {
+			crashed = 1
+		}
+		head = appendTensorHeads(appendString(le.AppendUint32(head, crashed), m.Failure), tensors)
+	}
+
+	length := len(head) - headerBytes
+	out = append(out, head)
+	for _, t := range tensors {
+		length += len(t.Data)
+		out = append(out, t.Data)
+	}
+	le.PutUint32(head, uint32(length))
+	head[4] = byte(m.kind())
+	return out, checkLength(m.kind(), length)
+}
+
+func appendTensorHeads(b []byte, tensors []tensor.Tensor) []byte {
+	b = le.AppendUint32(b, uint32(len(tensors)))
+	for _, t := range tensors {
+		b = le.AppendUint32(appendString(b, t.Name), uint32(t.Datatype))
+		b = le.AppendUint32(b, uint32(len(t.Shape)))
+		for _, d := range t.Shape {
+			b = le.AppendUint64(b, uint64(d))
+		}
+		b = le.AppendUint32(b, uint32(len(t.Data)))
+	}
+	return b
+}
+
+func appendString(b []byte, s string) []byte {
+	return append(le.AppendUint32(b, uint32(len(s))), s...)
+}
+
+func checkLength(k kind, length int) error {
+	limit := maxControlBytes
+	if k == kindBatch || k == kindResult {
+		limit += MaxBatchBytes
+	}
+	if length > limit {
+		return fmt.Errorf("a frame of %d bytes is over the limit of %d", length, limit)
+	}
+	return nil
+}
+
+// readFrame returns the next message. Its tensors are valid, and own their data.
+func readFrame(r io.Reader) (Message, error) {
+	var header [headerBytes]byte
+	if _, err := io.ReadFull(r, header[:]); err != nil {
+		return nil, err
+	}
+	k, length := kind(header[4]), int(le.Uint32(header[:]))
+	if err := checkLength(k, length); err != nil {
+		return nil, err
+	}
+	body := make([]byte, length)
+	if _, err := io.ReadFull(r, body); err != nil {
+		return nil, err
+	}
+	m, err := decode(k, body)
+	if err != nil {
+		return nil, fmt.Errorf("frame of kind %d: %w", k, err)
+	}
+	return m, nil
+}
+
+func decode(k kind, body []byte) (Message, error) {
+	var m Message
+	c := cursor{rest: body}
+	switch k {
+	case kindHello:
+		return decodeJSON[Hello](body)
+	case kindWelcome:
+		return decodeJSON[Welcome](body)
+	case kindReady:
+		return decodeJSON[Ready](body)
+	case kindDraining:
+		m = Draining{}
+	case kindWant:
+		m = Want{}
+	case kindRecall:
+		m = Recall{}
+	case kindGrant:
+		m = Grant{Credits: c.uint32()}
+	case kindReturn:
+		m = Return{Credits: c.uint32()}
+	case kindBatch:
+		m = Batch{ID: c.uint64(), Inputs: c.tensors()}
+	case kindResult:
+		m = Result{ID: c.uint64(), Busy: time.Duration(c.uint64()), Crashed: c.uint32() != 0, Failure: c.string(), Outputs: c.tensors()}
+	default:
+		return nil, errors.New("unknown kind")
+	}
+	if len(c.rest) > 0 {
+		c.fail(fmt.Errorf("%d bytes follow the message", len(c.rest)))
+	}
+	return m, c.err
+}
+
+func decodeJSON[M Message](body []byte) (Message, error) {
+	var m M
+	err := json.Unmarshal(body, &m)
+	return m, err
+}
+
+// cursor reads a frame's body. After its first error it reads only zeros.
+type cursor struct {
+	rest []byte
+	err  error
+}
+
+func (c *cursor) fail(err error) {
+	if c.err == nil {
+		c.rest, c.err = nil, err
+	}
+}
+
+func (c *cursor) take(n int) []byte {
+	if n > len(c.rest) {
+		c.fail(io.ErrUnexpectedEOF)
+		return nil
+	}
+	b := c.rest[:n:n]
+	c.rest = c.rest[n:]
+	return b
+}
+
+func (c *cursor) uint32() uint32 {
+	var b [4]byte
+	copy(b[:], c.take(len(b)))
+	return le.Uint32(b[:])
+}
+
+func (c *cursor) uint64() uint64 { return uint64(c.uint32()) | uint64(c.uint32())<<32 }
+
+func (c *cursor) string() string { return string(c.take(int(c.uint32()))) }
+
+func (c *cursor) count(what string, limit uint32) int {
+	n := c.uint32()
+	if n > limit {
+		c.fail(fmt.Errorf("got %s %d, want at most %d", what, n, limit))
+		return 0
+	}
+	return int(n)
+}
+
+func (c *cursor) tensors() []tensor.Tensor {
+	n := c.count("tensor count", maxTensors)
+	if n == 0 {
+		return nil
+	}
+	tensors, lengths := make([]tensor.Tensor, n), make([]int, n)
+	for i := range tensors {
+		t := &tensors[i]
+		t.Name, t.Datatype = c.string(), tensor.Datatype(c.count("datatype", uint32(tensor.Bytes)))
+		t.Shape = make(tensor.Shape, c.count("dimension count", maxDimensions))
+		for j := range t.Shape {
+			t.Shape[j] = int64(c.uint64())
+		}
+		lengths[i] = int(c.uint32())
+	}
+	for i := range tensors {
+		t := &tensors[i]
+		t.Data = c.take(lengths[i])
+		if err := t.Validate(); err != nil {
+			c.fail(fmt.Errorf("tensor %q: %w", t.Name, err))
+		}
+	}
+	return tensors
+}

@@ -1,0 +1,270 @@
+package replica
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/nomad-caravan/caravan/internal/tensor"
+)
+
+// A scheduler that leaves a Recall or Draining unanswered for this long is cut
+// off, so that a paused one cannot keep the replica from the rest.
+const answerTimeout = 5 * time.Second
+
+// RunFunc runs one batch whose inputs fit the description. It is called from as
+// many goroutines as there are credits.
+type RunFunc func(inputs []tensor.Tensor) (outputs []tensor.Tensor, busy time.Duration, err error)
+
+// ErrCrashed, wrapped in a [RunFunc]'s error, sets [Result.Crashed].
+var ErrCrashed = errors.New("the worker crashed")
+
+// Server is a replica's end of the protocol. It is an [http.Handler] that
+// answers from the start, and takes batches from [Server.Ready] until [Server.Drain].
+type Server struct {
+	http.Handler
+	// Admit, if set before serving, refuses a scheduler by returning an error.
+	Admit func(token string) error
+
+	log     hclog.Logger
+	drained chan struct{}
+
+	mu          sync.Mutex
+	description *Description
+	run         RunFunc
+	draining    bool
+	lender      lender
+	peers       map[*peer]struct{}
+}
+
+// peer is a connected scheduler. It stays until its last batch has run.
+type peer struct {
+	account
+	conn    *Conn
+	batches sync.WaitGroup
+	overdue *time.Timer // not nil while it owes an answer
+}
+
+// NewServer returns a server that is not ready.
+func NewServer(log hclog.Logger) *Server {
+	mux := http.NewServeMux()
+	s := &Server{Handler: mux, log: log, drained: make(chan struct{}), peers: map[*peer]struct{}{}}
+	mux.HandleFunc("GET "+ReadyPath, s.whenReady(func(w io.Writer, _ *Description) error {
+		_, err := io.WriteString(w, "ready\n")
+		return err
+	}))
+	mux.HandleFunc("GET "+DescriptionPath, s.whenReady(func(w io.Writer, d *Description) error {
+		return json.NewEncoder(w).Encode(d)
+	}))
+	mux.HandleFunc("GET "+FramesPath, s.upgrade)
+	return s
+}
+
+// Ready starts lending credits. It is called once.
+func (s *Server) Ready(d Description, run RunFunc) {
+	s.update(func() {
+		if s.draining {
+			return
+		}
+		s.description, s.run, s.lender.free = &d, run, d.Credits()
+		for p := range s.peers {
+			s.announceLocked(p)
+		}
+	})
+}
+
+// Drain tells every scheduler to send no more batches, and refuses new ones.
+func (s *Server) Drain() {
+	s.update(func() {
+		if s.draining {
+			return
+		}
+		s.draining = true
+		for p := range s.peers {
+			p.mail = append(p.mail, Draining{})
+		}
+		s.noteDrainedLocked()
+	})
+}
+
+// Wait returns, after [Server.Drain], once every batch is answered and every
+// scheduler has hung up.
+func (s *Server) Wait(ctx context.Context) error {
+	select {
+	case <-s.drained:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+func (s *Server) noteDrainedLocked() {
+	if s.draining && len(s.peers) == 0 {
+		close(s.drained)
+	}
+}
+
+func (s *Server) announceLocked(p *peer) {
+	p.mail = append(p.mail, Ready{Description: *s.description})
+	s.lender.join(&p.account)
+}
+
+// update makes a change under the lock, and then sends what it left in the mail.
+func (s *Server) update(change func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	change()
+	for p := range s.peers {
+		if len(p.mail) > 0 {
+			p.conn.Send(p.mail...)
+			clear(p.mail)
+			p.mail = p.mail[:0]
+		}
+		p.setOwing(p.recalled > 0 || s.draining && p.running == 0)
+	}
+}
+
+func (p *peer) setOwing(owing bool) {
+	switch {
+	case owing && p.overdue == nil:
+		p.overdue = time.AfterFunc(answerTimeout, func() { _ = p.conn.fail(fmt.Errorf("no answer in %v", answerTimeout)) })
+	case !owing && p.overdue != nil:
+		p.overdue.Stop()
+		p.overdue = nil
+	}
+}
+
+func (s *Server) whenReady(write func(io.Writer, *Description) error) http.HandlerFunc {
+	return func(w http.ResponseWriter, _ *http.Request) {
+		s.mu.Lock()
+		description, draining := s.description, s.draining
+		s.mu.Unlock()
+		switch {
+		case draining:
+			http.Error(w, "draining", http.StatusServiceUnavailable)
+		case description == nil:
+			http.Error(w, "starting", http.StatusServiceUnavailable)
+		default:
+			_ = write(w, description) // Only a client that left can make it fail.
+		}
+	}
+}
+
+func (s *Server) upgrade(w http.ResponseWriter, r *http.Request) {
+	if !strings.EqualFold(r.Header.Get("Upgrade"), upgradeToken) {
+		http.Error(w, "this route is for Caravan's scheduler", http.StatusUpgradeRequired)
+		return
+	}
+	w.Header().Set("Connection", "Upgrade")
+	w.Header().Set("Upgrade", upgradeToken)
+	w.WriteHeader(http.StatusSwitchingProtocols)
+	socket, buffered, err := http.NewResponseController(w).Hijack()
+	if err == nil {
+		p := &peer{conn: newConn(socket, buffered.Reader)}
+		defer p.conn.Close()
+		if err = s.admit(p); err == nil {
+			err = s.serve(p)
+		}
+	}
+	if !errors.Is(err, io.EOF) {
+		s.log.Warn("dropped a scheduler", "addr", r.RemoteAddr, "error", err)
+	}
+}
+
+func (s *Server) admit(p *peer) error {
+	timeout := time.AfterFunc(handshakeTimeout, func() { _ = p.conn.fail(fmt.Errorf("no handshake in %v", handshakeTimeout)) })
+	defer timeout.Stop()
+	hello, err := expect[Hello](p.conn)
+	switch {
+	case err != nil:
+		return err
+	case hello.Version < 1:
+		err = fmt.Errorf("got protocol version %d, want 1 or later", hello.Version)
+	case s.Admit != nil:
+		err = s.Admit(hello.Token)
+	}
+	s.update(func() {
+		if err == nil && s.draining {
+			err = errors.New("the replica is draining")
+		}
+		if err != nil {
+			return
+		}
+		s.peers[p] = struct{}{}
+		p.mail = append(p.mail, Welcome{Version: min(hello.Version, Version)})
+		if s.description != nil {
+			s.announceLocked(p)
+		}
+	})
+	if err != nil {
+		p.conn.Send(Welcome{Refusal: err.Error()})
+		p.conn.writing.Wait()
+	}
+	return err
+}
+
+func (s *Server) serve(p *peer) (err error) {
+	for err == nil {
+		var m Message
+		if m, err = p.conn.Receive(); err == nil {
+			s.update(func() { err = s.handleLocked(p, m) })
+		}
+	}
+	p.conn.Close()
+	s.update(func() { s.lender.leave(&p.account) })
+	p.batches.Wait()
+	s.update(func() {
+		p.setOwing(false)
+		delete(s.peers, p)
+		s.noteDrainedLocked()
+	})
+	return err
+}
+
+func (s *Server) handleLocked(p *peer, m Message) error {
+	if s.description == nil {
+		return fmt.Errorf("sent %T before the replica was ready", m)
+	}
+	switch m := m.(type) {
+	case Want:
+		s.lender.want(&p.account)
+		return nil
+	case Return:
+		p.setOwing(false)
+		return s.lender.takeBack(&p.account, int(m.Credits))
+	case Batch:
+		err := s.lender.spend(&p.account)
+		if err == nil {
+			p.batches.Go(func() { s.answer(p, m) })
+		}
+		return err
+	}
+	return fmt.Errorf("sent an unexpected %T", m)
+}
+
+// answer reads the description and run without the lock: they never change once set.
+func (s *Server) answer(p *peer, batch Batch) {
+	result := Result{ID: batch.ID}
+	rows, err := s.description.CheckInputs(batch.Inputs)
+	if err == nil {
+		result.Outputs, result.Busy, err = s.run(batch.Inputs)
+	}
+	if err == nil {
+		err = s.description.CheckOutputs(result.Outputs, rows)
+	}
+	if err != nil {
+		result.Outputs, result.Failure, result.Crashed = nil, err.Error(), errors.Is(err, ErrCrashed)
+	}
+	s.update(func() {
+		p.mail = append(p.mail, result)
+		s.lender.finish(&p.account)
+	})
+}

@@ -1,0 +1,82 @@
+package tensor
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// Datatype is the type of a tensor's elements, named as in KServe v2. Its
+// values travel in replica frames, so new ones go at the end.
+type Datatype uint8
+
+// The datatypes. The zero value is none of them.
+const (
+	Bool Datatype = iota + 1
+	Uint8
+	Uint16
+	Uint32
+	Uint64
+	Int8
+	Int16
+	Int32
+	Int64
+	FP16
+	FP32
+	FP64
+	BF16
+	// Bytes elements are each a little-endian uint32 length and that many bytes.
+	Bytes
+)
+
+var (
+	datatypeNames = []string{
+		Bool: "BOOL", Uint8: "UINT8", Uint16: "UINT16", Uint32: "UINT32", Uint64: "UINT64",
+		Int8: "INT8", Int16: "INT16", Int32: "INT32", Int64: "INT64",
+		FP16: "FP16", FP32: "FP32", FP64: "FP64", BF16: "BF16", Bytes: "BYTES",
+	}
+	datatypeSizes = []int{
+		Bool: 1, Uint8: 1, Uint16: 2, Uint32: 4, Uint64: 8, Int8: 1, Int16: 2, Int32: 4, Int64: 8,
+		FP16: 2, FP32: 4, FP64: 8, BF16: 2, Bytes: 0,
+	}
+)
+
+// ParseDatatype returns the datatype with exactly that name.
+func ParseDatatype(name string) (Datatype, error) {
+	if i := slices.Index(datatypeNames, name); i > 0 {
+		return Datatype(i), nil
+	}
+	return 0, fmt.Errorf("got %q, want one of %s", name, strings.Join(datatypeNames[1:], ", "))
+}
+
+// Valid reports whether d is one of the datatypes.
+func (d Datatype) Valid() bool { return d >= Bool && d <= Bytes }
+
+// Size is the bytes in one element, or 0 for [Bytes], whose elements vary.
+func (d Datatype) Size() int { return datatypeSizes[d] }
+
+func (d Datatype) String() string {
+	if !d.Valid() {
+		return fmt.Sprintf("Datatype(%d)", uint8(d))
+	}
+	return datatypeNames[d]
+}
+
+// MarshalText implements [encoding.TextMarshaler]. The zero value is empty.
+func (d Datatype) MarshalText() ([]byte, error) {
+	if d == 0 {
+		return []byte{}, nil
+	}
+	return []byte(d.String()), nil
+}
+
+// UnmarshalText implements [encoding.TextUnmarshaler]. It is for what people
+// type, so case and stray spaces do not matter.
+func (d *Datatype) UnmarshalText(text []byte) (err error) {
+	if len(text) == 0 {
+		*d = 0
+		return nil
+	}
+	*d, err = ParseDatatype(strings.ToUpper(strings.TrimSpace(string(text))))
+	return err
+}
