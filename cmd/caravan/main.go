@@ -1,0 +1,53 @@
+// Caravan serves models on a Nomad cluster's GPUs. The one binary is a device
+// plugin, a task driver or the command line, according to its file's name.
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/nomad-caravan/caravan/device"
+	"github.com/nomad-caravan/caravan/driver"
+	"github.com/nomad-caravan/caravan/internal/dev"
+	"github.com/nomad-caravan/caravan/internal/install"
+	"github.com/nomad-caravan/caravan/internal/version"
+	"github.com/nomad-caravan/caravan/scheduler"
+)
+
+func main() {
+	// Not os.Executable, which sees through the links that an operator may install.
+	switch name := filepath.Base(os.Args[0]); {
+	case strings.HasPrefix(name, "nomad-device-"):
+		device.Serve()
+	case strings.HasPrefix(name, "nomad-driver-"):
+		driver.Serve()
+	default:
+		if err := runCommand(); err != nil {
+			fmt.Fprintln(os.Stderr, "caravan:", err)
+			os.Exit(1)
+		}
+	}
+}
+
+func runCommand() error {
+	root := &cobra.Command{
+		Use:           "caravan",
+		Short:         "Serve models on a Nomad cluster's GPUs",
+		Version:       version.Number,
+		SilenceErrors: true,
+		SilenceUsage:  true,
+	}
+	root.AddCommand(slices.Concat(dev.Commands(), install.Commands(), device.Commands(), driver.Commands(), scheduler.Commands())...)
+
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	return root.ExecuteContext(ctx)
+}

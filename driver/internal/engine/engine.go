@@ -1,0 +1,83 @@
+// Package engine is the contract between a worker and what it runs.
+package engine
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/internal/reservation"
+	"github.com/nomad-caravan/caravan/internal/tensor"
+)
+
+// Config is the engine block of a task. It reaches the worker as JSON.
+type Config interface {
+	// Validate does no I/O. Its error starts with the key, as in "kernel.source: ".
+	Validate() error
+	// Files returns the paths that the block names, by key, for the driver to
+	// check and to make absolute in place.
+	Files() map[string]*string
+	// Open compiles and loads. It runs user code, so only a worker calls it. It
+	// returns once the engine has shown that it can take a batch.
+	Open(ctx context.Context, host Host) (Engine, error)
+}
+
+// Host is what an engine may use.
+type Host struct {
+	// Cores bounds the engine's threads.
+	Cores   int
+	MaxRows int
+	// GPUs are the ones in the process's CUDA_VISIBLE_DEVICES.
+	GPUs reservation.GPUs
+	// CacheDir keeps builds. It is writable, and outlives the task.
+	CacheDir string
+	Tools    Tools
+	Log      hclog.Logger
+}
+
+// Tools are the paths of the programs and libraries that engines need. One
+// that the node lacks is empty.
+type Tools struct {
+	Compiler    string `json:"compiler,omitempty"`
+	NVRTC       string `json:"nvrtc,omitempty"`
+	CUDADriver  string `json:"cuda_driver,omitempty"`
+	ONNXRuntime string `json:"onnxruntime,omitempty"`
+}
+
+// Engine runs batches.
+type Engine interface {
+	Describe() replica.Loaded
+	// Run takes inputs that passed [replica.Description.CheckInputs], and returns
+	// the outputs and how long the batch occupied its lane. Up to
+	// [replica.Loaded.Credits] calls run at once. An error fails that batch alone,
+	// unless the engine is broken by then. Nothing can interrupt a batch but the
+	// end of the process.
+	Run(inputs []tensor.Tensor) (outputs []tensor.Tensor, busy time.Duration, err error)
+	// Broken is done once the engine can never run another batch, and its
+	// [context.Cause] says why. The worker must then exit without calling Close.
+	Broken() context.Context
+	// Close stops the engine and frees what it holds. No Run may be in progress.
+	Close() error
+}
+
+// Permanent marks an error from Open that another try would meet again, such as
+// a compile error or a damaged file. It fails the task without a restart.
+func Permanent(err error) error {
+	if err == nil {
+		return nil
+	}
+	return permanentError{err}
+}
+
+// IsPermanent reports whether err wraps one from [Permanent].
+func IsPermanent(err error) bool {
+	_, ok := errors.AsType[permanentError](err)
+	return ok
+}
+
+type permanentError struct{ error }
+
+func (e permanentError) Unwrap() error { return e.error }

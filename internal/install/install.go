@@ -1,0 +1,7 @@
+// Package install is one of the parts of the caravan binary.
+package install
+
+import "github.com/spf13/cobra"
+
+// Commands returns this part of the command line.
+func Commands() []*cobra.Command { return nil }

@@ -1,0 +1,69 @@
+// Package testenv finds what tests need from outside the tree. Where something
+// is missing a test skips and says why, except in CI, where it fails.
+package testenv
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+)
+
+// Lacks ends a test that cannot run here.
+func Lacks(tb testing.TB, format string, args ...any) {
+	tb.Helper()
+	if os.Getenv("CARAVAN_TEST_NO_SKIP") != "" {
+		tb.Fatalf(format, args...)
+	}
+	tb.Skipf(format, args...)
+}
+
+// Path joins elements to the root of the checkout.
+func Path(tb testing.TB, elements ...string) string {
+	tb.Helper()
+	dir, err := os.Getwd()
+	if err != nil {
+		tb.Fatal(err)
+	}
+	for !exists(filepath.Join(dir, "go.mod")) {
+		if dir == filepath.Dir(dir) {
+			tb.Fatal("tests run inside the checkout")
+		}
+		dir = filepath.Dir(dir)
+	}
+	return filepath.Join(append([]string{dir}, elements...)...)
+}
+
+// Tool returns the path of a file that `make tools` installs, such as
+// "bin/nomad" or "lib/libnvrtc.so.13".
+func Tool(tb testing.TB, name string) string {
+	tb.Helper()
+	path := Path(tb, ".tools", name)
+	if !exists(path) {
+		Lacks(tb, "needs .tools/%s, which `make tools` installs", name)
+	}
+	return path
+}
+
+// Data returns the path of a real model or trace, such as "models/digits_mlp.onnx".
+func Data(tb testing.TB, name string) string {
+	tb.Helper()
+	dir := os.Getenv("CARAVAN_TEST_DATA")
+	path := filepath.Join(dir, name)
+	if dir == "" || !exists(path) {
+		Lacks(tb, "needs %s in the folder that CARAVAN_TEST_DATA names", name)
+	}
+	return path
+}
+
+// Root ends the test unless it runs as root.
+func Root(tb testing.TB, why string) {
+	tb.Helper()
+	if os.Geteuid() != 0 {
+		Lacks(tb, "needs root %s", why)
+	}
+}
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}
