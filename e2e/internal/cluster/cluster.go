@@ -1,0 +1,253 @@
+// Package cluster gives end-to-end tests a private Nomad with Caravan's
+// plugins, and on request Consul and schedulers. Any number can run at once.
+//
+//	c := cluster.Start(t, cluster.Options{})
+//	s := c.StartScheduler(t)
+//	job := c.RunExample(t, "echo", "count=2")
+//	s.WaitReady(t, "echo")
+//
+// Every helper takes the test that calls it, so subtests can share a cluster.
+// What a helper starts is stopped when that test ends, and a failed test prints
+// its logs; `go test -artifacts` keeps them whole.
+package cluster
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	consulapi "github.com/hashicorp/consul/api"
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/nomad-caravan/caravan/internal/agent"
+	"github.com/nomad-caravan/caravan/internal/install"
+	"github.com/nomad-caravan/caravan/internal/testenv"
+)
+
+// The plugins, for [Cluster.PluginPID].
+const (
+	DevicePlugin = install.DevicePlugin
+	DriverPlugin = install.DriverPlugin
+)
+
+// ownPorts is how many of a cluster's ports are not for its tasks.
+const ownPorts = 50
+
+// Options adjust a cluster. With none it is Nomad with both plugins.
+type Options struct {
+	// Nomad names another program in .tools/bin, such as "nomad-1.9.7".
+	Nomad string
+	// NoDevice and NoDriver leave a plugin out.
+	NoDevice, NoDriver bool
+	// DeviceConfig and DriverConfig are HCL for the plugins' config blocks.
+	DeviceConfig, DriverConfig string
+	// AllowPaths are the driver's allow_paths, beside [Cluster.Scratch].
+	AllowPaths []string
+	// AgentHCL is merged into the agent's config last.
+	AgentHCL string
+	// Env is added to the environment of the agent, and so of its plugins.
+	Env     []string
+	Consul  bool
+	RawExec bool
+}
+
+// Cluster is one Nomad agent that is both server and client.
+type Cluster struct {
+	API *api.Client
+	// Consul is nil unless the options ask for it.
+	Consul *consulapi.Client
+	// Scratch is a folder that tasks may read, and any user may write.
+	Scratch string
+	// Env is the environment for a program that uses this cluster.
+	Env []string
+
+	nomad    string
+	agent    *agent.Agent
+	nextPort atomic.Int64
+	lastPort int
+}
+
+// Start returns a cluster that can run tasks. When the test ends it is removed,
+// and the test fails if one of its processes had to be killed.
+func Start(tb testing.TB, opts Options) *Cluster {
+	tb.Helper()
+	c := &Cluster{nomad: testenv.Tool(tb, "bin/nomad"), Scratch: TempDir(tb), Env: agent.Environ()}
+	if opts.Nomad != "" {
+		c.nomad = testenv.Tool(tb, "bin/"+opts.Nomad)
+	}
+	check(tb, os.Chmod(c.Scratch, 0o777))
+	ports := ClaimPorts(tb)
+	c.nextPort.Store(int64(ports.First + 3))
+	c.lastPort = ports.First + ownPorts - 1
+
+	config := agent.Config{
+		Nomad:          c.nomad,
+		Caravan:        Binary(tb),
+		Port:           ports.First,
+		MinDynamicPort: c.lastPort + 1,
+		MaxDynamicPort: ports.Last,
+		Plugins:        opts.plugins(c.Scratch),
+		Files:          []string{writeTemp(tb, "extra.hcl", opts.agentHCL())},
+		Env:            opts.Env,
+	}
+	if opts.Consul {
+		config.Consul = c.startConsul(tb)
+	}
+	var err error
+	config.Dir, err = agent.MakeDir("")
+	check(tb, err)
+	c.agent, err = agent.Start(tb.Context(), config)
+	check(tb, err)
+	c.API, c.Env = c.agent.API, append(c.Env, "NOMAD_ADDR="+c.agent.Addr)
+	tb.Cleanup(func() { c.close(tb) })
+	return c
+}
+
+func (o Options) plugins(scratch string) map[string]string {
+	plugins := map[string]string{}
+	if !o.NoDevice {
+		plugins[DevicePlugin] = o.DeviceConfig
+	}
+	if !o.NoDriver {
+		plugins[DriverPlugin] = agent.AllowPaths(append([]string{scratch}, o.AllowPaths...)...) + o.DriverConfig
+	}
+	return plugins
+}
+
+func (o Options) agentHCL() string {
+	return fmt.Sprintf("plugin \"raw_exec\" {\n config {\n enabled = %t\n }\n}\n%s", o.RawExec, o.AgentHCL)
+}
+
+func (c *Cluster) close(tb testing.TB) {
+	c.resumeIfStopped(tb)
+	if err := c.agent.StopJobs(); err != nil {
+		tb.Error(err)
+	}
+	keepLog(tb, c.agent.LogPath())
+	killed, err := c.agent.Close()
+	if err != nil {
+		tb.Error(err)
+	}
+	if len(killed) > 0 {
+		tb.Errorf("these outlived their jobs and the agent, and were killed:\n%s", strings.Join(killed, "\n"))
+	}
+}
+
+// resumeIfStopped lets a test that failed with the agent down still stop its jobs.
+func (c *Cluster) resumeIfStopped(tb testing.TB) {
+	select {
+	case <-c.agent.Exited():
+		if err := c.agent.Resume(context.Background()); err != nil {
+			tb.Error(err)
+		}
+	default:
+	}
+}
+
+// StopAgent ends Nomad with a signal, such as os.Interrupt or os.Kill. Its
+// tasks keep running.
+func (c *Cluster) StopAgent(signal os.Signal) { c.agent.Stop(signal) }
+
+// StartAgent starts Nomad again after [Cluster.StopAgent].
+func (c *Cluster) StartAgent(tb testing.TB) {
+	tb.Helper()
+	check(tb, c.agent.Resume(tb.Context()))
+}
+
+// AgentLog returns all that Nomad and its plugins have logged.
+func (c *Cluster) AgentLog(tb testing.TB) string {
+	tb.Helper()
+	text, err := os.ReadFile(c.agent.LogPath())
+	check(tb, err)
+	return string(text)
+}
+
+// Node returns the cluster's node as the server knows it now.
+func (c *Cluster) Node(tb testing.TB) *api.Node {
+	tb.Helper()
+	nodes, _, err := c.API.Nodes().List(nil)
+	check(tb, err)
+	node, _, err := c.API.Nodes().Info(nodes[0].ID, nil)
+	check(tb, err)
+	return node
+}
+
+// PIDs returns those of the cluster's processes, tasks included, whose command
+// line satisfies match.
+func (c *Cluster) PIDs(tb testing.TB, match func(args []string) bool) []int {
+	tb.Helper()
+	all, err := c.agent.Processes()
+	check(tb, err)
+	var pids []int
+	for _, p := range all {
+		if args, _ := p.CmdLine(); len(args) > 0 && match(args) { // It may have ended since.
+			pids = append(pids, p.PID)
+		}
+	}
+	return pids
+}
+
+// PluginPID waits until exactly one process is the plugin, and returns it.
+func (c *Cluster) PluginPID(tb testing.TB, plugin string) int {
+	tb.Helper()
+	var pids []int
+	Wait(tb, "one "+plugin, func() error {
+		pids = c.PIDs(tb, func(args []string) bool { return len(args) == 1 && filepath.Base(args[0]) == plugin })
+		return Want(len(pids), 1)
+	})
+	return pids[0]
+}
+
+// FreePort returns a loopback port that nothing else will take.
+func (c *Cluster) FreePort(tb testing.TB) int {
+	tb.Helper()
+	port := int(c.nextPort.Add(1)) - 1
+	if port > c.lastPort {
+		tb.Fatalf("a cluster has only %d ports of its own", ownPorts)
+	}
+	return port
+}
+
+// ClaimPorts returns ports that are the test's own, for one that has no Cluster.
+func ClaimPorts(tb testing.TB) *agent.Block {
+	tb.Helper()
+	ports, err := agent.ClaimPorts()
+	check(tb, err)
+	tb.Cleanup(ports.Release)
+	return ports
+}
+
+// WriteFile writes a file in Scratch that any user can read and run, and
+// returns its path.
+func (c *Cluster) WriteFile(tb testing.TB, name string, data []byte) string {
+	tb.Helper()
+	path := filepath.Join(c.Scratch, name)
+	if dir := filepath.Dir(path); dir != c.Scratch {
+		check(tb, mkdirForAll(dir))
+	}
+	check(tb, os.WriteFile(path, data, 0o755))
+	check(tb, os.Chmod(path, 0o755))
+	return path
+}
+
+// CopyFile copies a file into Scratch, and returns the copy's path.
+func (c *Cluster) CopyFile(tb testing.TB, from string) string {
+	tb.Helper()
+	data, err := os.ReadFile(from)
+	check(tb, err)
+	return c.WriteFile(tb, filepath.Base(from), data)
+}
+
+func (c *Cluster) environ(extra ...string) []string { return slices.Concat(c.Env, extra) }
+
+func writeTemp(tb testing.TB, name, text string) string {
+	tb.Helper()
+	path := filepath.Join(tb.TempDir(), name)
+	check(tb, os.WriteFile(path, []byte(text), 0o644))
+	return path
+}

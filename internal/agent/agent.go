@@ -1,0 +1,133 @@
+// Package agent runs a private Nomad: one server and client on loopback, with
+// Caravan's plugins, which talks to nothing but itself and leaves nothing
+// behind. `caravan dev` and the end-to-end tests are both built on it.
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"os/exec"
+	"slices"
+	"time"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/nomad-caravan/caravan/internal/install"
+)
+
+// Agent is a private Nomad. Its Process is the latest one that it launched.
+type Agent struct {
+	*Process
+	// Addr is the value for NOMAD_ADDR.
+	Addr string
+	API  *api.Client
+
+	config Config
+}
+
+// Start returns once the node can run tasks. After an error nothing is left,
+// not even config.Dir.
+func Start(ctx context.Context, config Config) (*Agent, error) {
+	a := &Agent{Addr: fmt.Sprintf("http://127.0.0.1:%d", config.Port), config: config}
+	if err := a.start(ctx); err != nil {
+		if a.Process != nil {
+			a.Stop(os.Kill)
+		}
+		_, sweepErr := a.sweep(0)
+		return nil, errors.Join(err, sweepErr)
+	}
+	return a, nil
+}
+
+func (a *Agent) start(ctx context.Context) (err error) {
+	for _, port := range a.config.Ports() {
+		if err := CheckFree(loopback(port)); err != nil {
+			return err
+		}
+	}
+	if err := a.config.write(); err != nil {
+		return err
+	}
+	client := &http.Client{Transport: &http.Transport{IdleConnTimeout: time.Second}}
+	if a.API, err = api.NewClient(&api.Config{Address: a.Addr, HttpClient: client}); err != nil {
+		return err
+	}
+	// A client that registers before a new server has made its keyring backs off
+	// for up to 30 s. So the server first runs alone, until it has one.
+	if err := a.launch(); err != nil {
+		return err
+	}
+	if err := a.Await(ctx, a.hasKeyring); err != nil {
+		return err
+	}
+	a.Stop(os.Interrupt)
+	return a.Resume(ctx)
+}
+
+// Resume launches an agent that was stopped, with the state that it had, and
+// returns once the node can run tasks.
+func (a *Agent) Resume(ctx context.Context) error {
+	if err := a.launch("-client"); err != nil {
+		return err
+	}
+	return a.Await(ctx, a.nodeReady)
+}
+
+// LogPath returns the file that holds the output of the agent and its plugins.
+func (a *Agent) LogPath() string { return a.config.path("nomad.log") }
+
+func (a *Agent) launch(flags ...string) error {
+	args := append([]string{"agent", "-config", a.config.path("agent.hcl")}, flags...)
+	for _, file := range a.config.Files {
+		args = append(args, "-config", file)
+	}
+	cmd := exec.Command(a.config.Nomad, args...)
+	cmd.Env = slices.Concat(Environ(), a.config.Env, []string{a.mark()})
+	p, err := Launch("Nomad", cmd, a.LogPath())
+	if err == nil {
+		a.Process = p
+	}
+	return err
+}
+
+// query bounds a call, so that a stuck agent cannot hold up its owner.
+func query() (*api.QueryOptions, context.CancelFunc) {
+	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
+	return (&api.QueryOptions{Namespace: api.AllNamespacesNamespace}).WithContext(ctx), cancel
+}
+
+func (a *Agent) hasKeyring() error {
+	q, cancel := query()
+	defer cancel()
+	// Any other call would sleep between its own tries to find a leader.
+	if leader, err := a.API.Status().Leader(); err != nil || leader == "" {
+		return errors.Join(errors.New("the server has no leader"), err)
+	}
+	keys, _, err := a.API.Keyring().List(q)
+	if err == nil && len(keys) == 0 {
+		return errors.New("the server has no keyring")
+	}
+	return err
+}
+
+func (a *Agent) nodeReady() error {
+	if err := a.hasKeyring(); err != nil {
+		return err
+	}
+	q, cancel := query()
+	defer cancel()
+	nodes, _, err := a.API.Nodes().List(q)
+	if err != nil {
+		return err
+	}
+	if len(nodes) == 0 || nodes[0].Status != api.NodeStatusReady {
+		return errors.New("the node has not registered")
+	}
+	if _, wanted := a.config.Plugins[install.DriverPlugin]; wanted && nodes[0].Drivers["kernel"] == nil {
+		return errors.New("the node has no kernel driver")
+	}
+	return nil
+}

@@ -1,0 +1,54 @@
+package install
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+
+	"github.com/google/renameio/v2"
+)
+
+// The files that Nomad loads. The name of each picks its role.
+const (
+	DevicePlugin = "nomad-device-caravan"
+	DriverPlugin = "nomad-driver-caravan"
+)
+
+// Copy copies a program to each of the names in dir, for every user to run. It
+// replaces a file by renaming, so that processes of the old one keep running
+// and Nomad never launches half a file.
+func Copy(program, dir string, names ...string) error {
+	for _, name := range names {
+		if err := replace(program, filepath.Join(dir, name)); err != nil {
+			// The inner error names a temporary file, which means nothing to the user.
+			if pathErr, ok := errors.AsType[*os.PathError](err); ok && pathErr.Path != program {
+				err = pathErr.Err
+			}
+			return fmt.Errorf("write %s: %w", filepath.Join(dir, name), err)
+		}
+	}
+	return nil
+}
+
+func replace(from, to string) error {
+	source, err := os.Open(from)
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+	pending, err := renameio.NewPendingFile(to, renameio.WithTempDir(filepath.Dir(to)))
+	if err != nil {
+		return err
+	}
+	defer pending.Cleanup() //nolint:errcheck // After a failure, that failure is the one to report.
+	if _, err := io.Copy(pending, source); err != nil {
+		return err
+	}
+	// Only now, because Nomad before 1.10 runs every executable in the folder.
+	if err := pending.Chmod(0o755); err != nil {
+		return err
+	}
+	return pending.CloseAtomicallyReplace()
+}
