@@ -1,0 +1,115 @@
+package onnx
+
+import (
+	"bytes"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/nomad-caravan/caravan/driver/internal/engine"
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/internal/tensor"
+)
+
+// trialRows are the sizes of the batches that are tried before any request.
+// They are two, so that an output cannot have a row for each row by chance.
+var trialRows = []int{2, 3}
+
+// describe tells a scheduler what the model takes and gives. Exporters declare
+// outputs loosely or wrongly, so it tries the model and believes what it sees.
+func describe(s *session, unbatched bool, host engine.Host) (replica.Loaded, error) {
+	loaded := replica.Loaded{Engine: "onnx", Backend: "cpu", Lanes: 1, Inputs: slices.Clone(s.inputs), Outputs: slices.Clone(s.outputs)}
+	if gpus := host.GPUs; len(gpus.UUIDs) > 0 {
+		loaded.Backend, loaded.Device = "cuda", &replica.Device{UUID: gpus.UUIDs[0], ShareGiB: gpus.ShareGiB}
+	}
+	var whyUnbatched string
+	for _, rows := range trialRows {
+		outputs, _, err := s.run(sample(s.inputs, rows))
+		if err != nil && (isCardError(err) || isArenaFull(err)) {
+			return loaded, fmt.Errorf("run a first batch: %w", err)
+		}
+		if err != nil {
+			// Nothing says which values or sizes make sense to a model.
+			host.Log.Warn("the model refused a made-up batch, so its declared shapes are taken on trust", "error", err)
+			break
+		}
+		for i, output := range outputs {
+			loaded.Outputs[i].Shape = widen(loaded.Outputs[i].Shape, output.Shape)
+			if output.Rows() != rows {
+				whyUnbatched = fmt.Sprintf("output %q does not have a row for each row of input", output.Name)
+			}
+		}
+	}
+	all := slices.Concat(loaded.Inputs, loaded.Outputs)
+	if i := slices.IndexFunc(all, lacksRows); i >= 0 {
+		whyUnbatched = fmt.Sprintf("the first dimension of %q %v does not vary", all[i].Name, all[i].Shape)
+	}
+	if whyUnbatched != "" {
+		host.Log.Info("each request will run alone", "because", whyUnbatched)
+	}
+	if loaded.Unbatched = unbatched || whyUnbatched != ""; !loaded.Unbatched {
+		dropRows(loaded.Inputs)
+		dropRows(loaded.Outputs)
+	}
+	return loaded, nil
+}
+
+func isArenaFull(err error) bool {
+	return strings.Contains(err.Error(), "is smaller than requested bytes")
+}
+
+func lacksRows(spec tensor.Spec) bool { return len(spec.Shape) == 0 || spec.Shape[0] != tensor.Varies }
+
+func dropRows(specs []tensor.Spec) {
+	for i := range specs {
+		specs[i].Shape = specs[i].Shape[1:]
+	}
+}
+
+// widen returns the declared shape, loosened where it does not allow the seen one.
+func widen(declared, seen tensor.Shape) tensor.Shape {
+	shape := slices.Repeat(tensor.Shape{tensor.Varies}, len(seen))
+	if len(declared) == len(seen) {
+		for i, d := range declared {
+			if d == seen[i] {
+				shape[i] = d
+			}
+		}
+	}
+	return shape
+}
+
+// sample makes up inputs. A dimension that varies is rows if it is the first,
+// and otherwise 1. The values are ones, since zeros are often divided by.
+func sample(specs []tensor.Spec, rows int) []tensor.Tensor {
+	tensors := make([]tensor.Tensor, len(specs))
+	for i, spec := range specs {
+		shape, count := slices.Clone(spec.Shape), 1
+		for axis := range shape {
+			if shape[axis] == tensor.Varies {
+				shape[axis] = 1
+				if axis == 0 {
+					shape[axis] = int64(rows)
+				}
+			}
+			count *= int(shape[axis])
+		}
+		tensors[i] = tensor.Tensor{Name: spec.Name, Datatype: spec.Datatype, Shape: shape, Data: bytes.Repeat(one(spec.Datatype), count)}
+	}
+	return tensors
+}
+
+func one(datatype tensor.Datatype) []byte {
+	switch datatype {
+	case tensor.Bytes:
+		return stringData("1")
+	case tensor.FP16, tensor.BF16:
+		return narrow(one(tensor.FP32), datatype)
+	case tensor.FP32:
+		return tensor.Data([]float32{1})
+	case tensor.FP64:
+		return tensor.Data([]float64{1})
+	default:
+		return tensor.Data([]uint64{1})[:datatype.Size()]
+	}
+}

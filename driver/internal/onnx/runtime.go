@@ -1,0 +1,107 @@
+package onnx
+
+import (
+	"errors"
+	"fmt"
+	"regexp"
+	"strconv"
+	"strings"
+	"sync"
+
+	ort "github.com/yalue/onnxruntime_go"
+
+	"github.com/nomad-caravan/caravan/driver/internal/engine"
+	"github.com/nomad-caravan/caravan/internal/reservation"
+)
+
+// oldestRuntime is the release whose C API the binding asks for. It also checks
+// the paths of weight files, so Caravan need not.
+const oldestRuntime = "1.24"
+
+// contextBytes of a share are set aside for what CUDA, cuBLAS and cuDNN take
+// outside ONNX Runtime's arena, which is all that its limit counts.
+const contextBytes = 512 << 20
+
+// library guards the binding's state, of which a process has one.
+var library sync.Mutex
+
+func loadLibrary(path string) error {
+	if path == "" {
+		return errors.New("this node has no ONNX Runtime: put libonnxruntime.so on the agent's LD_LIBRARY_PATH, or name it in the driver's config")
+	}
+	library.Lock()
+	defer library.Unlock()
+	if ort.IsInitialized() {
+		return nil
+	}
+	ort.SetSharedLibraryPath(path)
+	if err := ort.InitializeEnvironment(); err != nil {
+		return fmt.Errorf("load %s, which must be ONNX Runtime %s or later: %w", path, oldestRuntime, err)
+	}
+	return ort.DisableTelemetry()
+}
+
+func sessionOptions(host engine.Host) (*ort.SessionOptions, error) {
+	options, err := ort.NewSessionOptions()
+	if err != nil {
+		return nil, err
+	}
+	err = errors.Join(
+		// Left alone it takes a thread for every core of the machine.
+		options.SetIntraOpNumThreads(max(1, host.Cores)),
+		// Its threads spin between a batch's operators, but need not between batches.
+		options.AddSessionConfigEntry("session.force_spinning_stop", "1"),
+	)
+	if err == nil && len(host.GPUs.UUIDs) > 0 {
+		err = useCUDA(options, host)
+	}
+	if err != nil {
+		destroy(options)
+		return nil, err
+	}
+	return options, nil
+}
+
+func useCUDA(options *ort.SessionOptions, host engine.Host) error {
+	if n := len(host.GPUs.UUIDs); n > 1 {
+		return fmt.Errorf("the task holds %d GPUs, and the onnx engine uses one: ask for one, and raise the group's count", n)
+	}
+	cuda, err := ort.NewCUDAProviderOptions()
+	if err == nil {
+		defer destroy(cuda)
+		err = cuda.Update(cudaSettings(host.GPUs))
+	}
+	if err == nil {
+		err = options.AppendExecutionProviderCUDA(cuda)
+	}
+	if err != nil {
+		return fmt.Errorf("the task holds a GPU, but %s cannot start its CUDA provider: %w", host.Tools.ONNXRuntime, err)
+	}
+	return nil
+}
+
+func cudaSettings(gpus reservation.GPUs) map[string]string {
+	// By default it times every convolution algorithm again for each new count of rows.
+	settings := map[string]string{"device_id": "0", "cudnn_conv_algo_search": "HEURISTIC"}
+	if gpus.ShareGiB > 0 {
+		settings["gpu_mem_limit"] = strconv.Itoa(gpus.ShareGiB<<30 - contextBytes)
+		// Doubling would reach the limit with much of the arena unused.
+		settings["arena_extend_strategy"] = "kSameAsRequested"
+		settings["cudnn_conv_use_max_workspace"] = "0"
+	}
+	return settings
+}
+
+// ONNX Runtime reports the errors of CUDA and its libraries only as text.
+var cardError = regexp.MustCompile(`CUDA (failure|error)|CU(BLAS|DNN)_STATUS_(EXECUTION_FAILED|ALLOC_FAILED|NOT_INITIALIZED)`)
+
+// isCardError tells the card's errors from those of a model or its input.
+func isCardError(err error) bool { return cardError.MatchString(err.Error()) }
+
+// isFault reports whether err may have spoiled the process's CUDA context.
+func isFault(err error) bool {
+	return isCardError(err) && !strings.Contains(err.Error(), "out of memory") && !strings.Contains(err.Error(), "ALLOC_FAILED")
+}
+
+// destroy frees one of the binding's objects, which fails only when done twice.
+func destroy(object interface{ Destroy() error }) { _ = object.Destroy() }
