@@ -38,15 +38,6 @@ type Host struct {
 	Log      hclog.Logger
 }
 
-// Tools are the paths of the programs and libraries that engines need. One
-// that the node lacks is empty.
-type Tools struct {
-	Compiler    string `json:"compiler,omitempty"`
-	NVRTC       string `json:"nvrtc,omitempty"`
-	CUDADriver  string `json:"cuda_driver,omitempty"`
-	ONNXRuntime string `json:"onnxruntime,omitempty"`
-}
-
 // Engine runs batches.
 type Engine interface {
 	Describe() replica.Loaded

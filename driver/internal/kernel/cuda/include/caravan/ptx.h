@@ -1,0 +1,57 @@
+// All that only a GPU can run. Tests put their own in its place, and so run the
+// rest on host threads.
+#pragma once
+
+typedef signed char int8_t;
+typedef short int16_t;
+typedef int int32_t;
+typedef long int64_t;
+typedef unsigned char uint8_t;
+typedef unsigned short uint16_t;
+typedef unsigned uint32_t;
+typedef unsigned long uint64_t;
+
+#define INT32_MAX 0x7fffffff
+#define FLT_MAX 3.402823466e+38f
+#define INFINITY __uint_as_float(0x7f800000)
+#define NAN __uint_as_float(0x7fc00000)
+
+namespace caravan::detail {
+
+struct alignas(16) Chunk { uint64_t low, high; };
+
+__device__ inline Chunk load_fresh(const Chunk& at) {
+  Chunk chunk;
+  asm volatile("ld.volatile.v2.u64 {%0, %1}, [%2];" : "=l"(chunk.low), "=l"(chunk.high) : "l"(&at) : "memory");
+  return chunk;
+}
+
+__device__ inline uint64_t load_acquire(const uint64_t& at) {
+  uint64_t word;
+  asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(word) : "l"(&at) : "memory");
+  return word;
+}
+
+__device__ inline void store_release(uint32_t& at, uint32_t word) {
+  asm volatile("st.release.sys.u32 [%0], %1;" : : "l"(&at), "r"(word) : "memory");
+}
+
+__device__ inline uint64_t now_ns() {
+  uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+__device__ inline float half_value(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+__device__ inline uint16_t half_bits(float value) {
+  uint16_t bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+}  // namespace caravan::detail

@@ -1,0 +1,59 @@
+// Package kernel is the engine that keeps a user's function resident, on a GPU
+// or on the CPU, and feeds it batches through a ring.
+package kernel
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/nomad-caravan/caravan/driver/internal/engine"
+	"github.com/nomad-caravan/caravan/driver/internal/kernel/ring"
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/internal/tensor"
+)
+
+// running is a kernel that a backend has made resident.
+type running interface {
+	Ping() error
+	Run(rows int, inputs [][]byte) ([][]byte, time.Duration, error)
+	Close() error
+}
+
+type kernelEngine struct {
+	running
+	loaded replica.Loaded
+	broken context.Context
+	crash  context.CancelCauseFunc
+}
+
+func (e *kernelEngine) Describe() replica.Loaded { return e.loaded }
+func (e *kernelEngine) Broken() context.Context  { return e.broken }
+
+func (e *kernelEngine) Run(inputs []tensor.Tensor) ([]tensor.Tensor, time.Duration, error) {
+	rows, data := inputs[0].Rows(), make([][]byte, len(inputs))
+	for i, input := range inputs {
+		data[i] = input.Data
+	}
+	data, busy, err := e.running.Run(rows, data)
+	if overrun, ok := errors.AsType[ring.OverrunError](err); ok {
+		// The status comes from memory that the kernel may have spoiled too.
+		name := e.loaded.Outputs[min(overrun.Output, len(e.loaded.Outputs)-1)].Name
+		e.crash(fmt.Errorf("the kernel wrote past the end of output %q", name))
+	}
+	// Nothing that a broken kernel wrote can be trusted, whichever batch broke it.
+	if e.broken.Err() != nil {
+		err = context.Cause(e.broken)
+	}
+	if err != nil {
+		return nil, busy, err
+	}
+	outputs := make([]tensor.Tensor, len(data))
+	for i, spec := range e.loaded.Outputs {
+		outputs[i] = tensor.Tensor{Name: spec.Name, Datatype: spec.Datatype, Shape: e.loaded.WholeShape(spec, rows), Data: data[i]}
+	}
+	return outputs, busy, nil
+}
+
+var _ engine.Config = (*Config)(nil)

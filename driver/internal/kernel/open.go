@@ -1,0 +1,112 @@
+package kernel
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/nomad-caravan/caravan/driver/internal/engine"
+	"github.com/nomad-caravan/caravan/driver/internal/kernel/cpu"
+	"github.com/nomad-caravan/caravan/driver/internal/kernel/program"
+	"github.com/nomad-caravan/caravan/driver/internal/kernel/ring"
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/internal/tensor"
+)
+
+// Open implements [engine.Config].
+func (c *Config) Open(ctx context.Context, host engine.Host) (engine.Engine, error) {
+	backend, err := c.chooseBackend(len(host.GPUs.UUIDs))
+	if err == nil {
+		err = errors.Join(checkBatchBytes("input", c.Inputs, host.MaxRows), checkBatchBytes("output", c.Outputs, host.MaxRows))
+	}
+	if err != nil {
+		return nil, engine.Permanent(err)
+	}
+
+	e := &kernelEngine{loaded: replica.Loaded{Engine: "kernel", Backend: backend, Inputs: c.Inputs, Outputs: c.Outputs}}
+	e.broken, e.crash = context.WithCancelCause(context.Background())
+	plan := program.Plan{
+		Signature: program.Signature{Inputs: c.Inputs, Outputs: c.Outputs},
+		Layout:    ring.Layout{Lanes: c.Lanes, MaxRows: host.MaxRows, Inputs: program.RowBytes(c.Inputs), Outputs: program.RowBytes(c.Outputs)},
+	}
+	for i, r := range c.Resident {
+		file, err := r.open()
+		if err != nil {
+			return nil, engine.Permanent(fmt.Errorf("kernel.resident[%d].%w", i, err))
+		}
+		defer file.Close()
+		plan.Signature.Resident = append(plan.Signature.Resident, file.spec)
+		plan.Resident = append(plan.Resident, file.Resident)
+		e.loaded.Resident = append(e.loaded.Resident, replica.Resident{Name: r.Name, Bytes: int64(file.Bytes)})
+	}
+
+	if err := c.startOnCPU(ctx, host, plan, e); err != nil {
+		return nil, err
+	}
+	if err := e.Ping(); err != nil {
+		return nil, fmt.Errorf("first round trip through the ring: %w", err)
+	}
+	return e, nil
+}
+
+// chooseBackend never falls back: a task that holds a GPU and ran on the CPU would only look slow.
+func (c *Config) chooseBackend(gpus int) (string, error) {
+	backend := c.Backend
+	if backend == Auto {
+		if backend = CPU; gpus > 0 {
+			backend = CUDA
+		}
+	}
+	switch built := builtFor(c.Source); {
+	case (backend == CUDA || built == CUDA) && gpus == 0:
+		return "", errors.New(`kernel.backend: cuda needs a GPU, and the task holds none: want a device "nvidia/gpu" or "nvidia/vram" block in its resources`)
+	case backend == CUDA && gpus > 1:
+		return "", fmt.Errorf("kernel.backend: a kernel runs on one GPU, and the task holds %d: want count = 1, and more replicas for more cards", gpus)
+	case backend == CUDA && built == CPU:
+		return "", errors.New(`kernel.source: a .so runs on the CPU, and the task holds a GPU: want source, a .ptx or a .cubin, or backend = "cpu"`)
+	}
+	return backend, nil
+}
+
+func checkBatchBytes(block string, specs []tensor.Spec, maxRows int) error {
+	left := replica.MaxBatchBytes / maxRows
+	for i, bytes := range program.RowBytes(specs) {
+		if left -= bytes; left < 0 {
+			return fmt.Errorf("kernel.%s[%d].shape: %d rows of the %ss are over a batch's %s: want a smaller shape or batching.max_rows",
+				block, i, maxRows, block, humanize.IBytes(replica.MaxBatchBytes))
+		}
+	}
+	return nil
+}
+
+func (c *Config) startOnCPU(ctx context.Context, host engine.Host, plan program.Plan, e *kernelEngine) (err error) {
+	plan.Path, err = c.build(ctx, host, plan.Signature, func() (program.Compiler, error) {
+		return cpu.NewCompiler(ctx, host.Tools.Compiler, cpu.Native)
+	})
+	if err != nil {
+		return err
+	}
+	plan.Layout.Lanes = cmp.Or(c.Lanes, host.Cores)
+	e.loaded.Lanes = plan.Layout.Lanes
+	e.running, err = cpu.Start(plan)
+	return err
+}
+
+// build asks for a compiler only if the kernel is not built already, since a node may have none.
+func (c *Config) build(ctx context.Context, host engine.Host, signature program.Signature, newCompiler func() (program.Compiler, error)) (string, error) {
+	if builtFor(c.Source) != "" {
+		return c.Source, nil
+	}
+	source, err := program.ReadSource(c.Source, signature)
+	if err != nil {
+		return "", engine.Permanent(fmt.Errorf("kernel.source: %w", err))
+	}
+	compiler, err := newCompiler()
+	if err != nil {
+		return "", err
+	}
+	return source.Build(ctx, compiler, host.CacheDir, host.Log)
+}

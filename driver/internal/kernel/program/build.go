@@ -1,0 +1,85 @@
+package program
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/google/renameio/v2"
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/nomad-caravan/caravan/driver/internal/engine"
+)
+
+// Compiler builds kernels for one backend and one target.
+type Compiler interface {
+	// Identity covers all that changes the output, other than the files.
+	Identity() string
+	// Extension is that of the output, such as ".so".
+	Extension() string
+	// Headers are the backend's own, under [IncludeDir].
+	Headers() fs.FS
+	// Compile builds [MainFile] in dir. Its error is [ErrRejected] if the fault is the source's.
+	Compile(ctx context.Context, dir string) (output []byte, log string, err error)
+}
+
+// ErrRejected is a [Compiler]'s error when its log tells what is wrong with the source.
+var ErrRejected = errors.New("the compiler rejected the kernel")
+
+// Build returns the path of the built kernel in cacheDir. It compiles only if
+// nothing with the same content is there.
+func (s Source) Build(ctx context.Context, c Compiler, cacheDir string, log hclog.Logger) (string, error) {
+	files := maps.Clone(s.files)
+	if err := addFiles(files, c.Headers()); err != nil {
+		return "", err
+	}
+	key := sha256.New()
+	fmt.Fprintf(key, "%q", c.Identity())
+	for _, name := range slices.Sorted(maps.Keys(files)) {
+		fmt.Fprintf(key, "%q%q", name, files[name])
+	}
+	path := filepath.Join(cacheDir, fmt.Sprintf("%x%s", key.Sum(nil), c.Extension()))
+
+	// The time of last use tells which builds to evict.
+	start := time.Now()
+	if os.Chtimes(path, start, start) == nil {
+		log.Info("found the kernel in the build cache", "source", s.name)
+		return path, nil
+	}
+	output, err := s.compile(ctx, c, files, log)
+	if err != nil {
+		return "", err
+	}
+	log.Info("compiled the kernel", "source", s.name, "took", time.Since(start).Round(time.Millisecond))
+	return path, renameio.WriteFile(path, output, 0o600, renameio.WithTempDir(cacheDir))
+}
+
+func (s Source) compile(ctx context.Context, c Compiler, files map[string][]byte, log hclog.Logger) ([]byte, error) {
+	dir, err := os.MkdirTemp("", "caravan-build-")
+	if err != nil {
+		return nil, err
+	}
+	defer os.RemoveAll(dir)
+	for name, text := range files {
+		path := filepath.Join(dir, name)
+		if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(path, text, 0o600)); err != nil {
+			return nil, err
+		}
+	}
+
+	output, messages, err := c.Compile(ctx, dir)
+	if messages = tidy(messages, dir); messages != "" {
+		log.Warn("the compiler said", "output", messages)
+	}
+	if errors.Is(err, ErrRejected) {
+		return nil, engine.Permanent(errors.New(s.firstError(messages)))
+	}
+	return output, err
+}

@@ -1,0 +1,91 @@
+// Package program turns a kernel's source into something that a backend can
+// load, and holds what the backends share: the header that users write against,
+// the resident loop, and the arguments of a launch.
+package program
+
+import (
+	"bytes"
+	"embed"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+//go:embed include
+var sharedHeaders embed.FS
+
+// The layout of the folder in which a compiler runs.
+const (
+	MainFile   = "main.cu"
+	IncludeDir = "include"
+	sourceDir  = "source"
+)
+
+// Source is everything that goes into a kernel but a backend's own headers.
+type Source struct {
+	name  string            // of the user's main file
+	files map[string][]byte // by path within the compiler's folder
+}
+
+var localInclude = regexp.MustCompile(`(?m)^[ \t]*#[ \t]*include[ \t]*"([^"\n]+)"`)
+
+// ReadSource reads a kernel, and the headers that it includes from its own folder.
+func ReadSource(path string, signature Signature) (Source, error) {
+	dir, name := filepath.Split(path)
+	if strings.ContainsAny(name, "\"\\\n") {
+		return Source{}, fmt.Errorf("got the file name %q, want one with no quote or backslash", name)
+	}
+	s := Source{name: name, files: map[string][]byte{}}
+	if err := s.read(dir, name); err != nil {
+		return Source{}, err
+	}
+	if !slices.ContainsFunc(slices.Collect(maps.Values(s.files)), func(text []byte) bool { return bytes.Contains(text, []byte("CARAVAN_KERNEL")) }) {
+		return Source{}, fmt.Errorf("%s names no kernel: want it to end with CARAVAN_KERNEL(your_function);", name)
+	}
+	s.files[MainFile] = fmt.Appendf(nil, "#include <caravan.h>\n#include \"%s/%s\"\n#include <caravan/loop.h>\n", sourceDir, name)
+	s.files[IncludeDir+"/caravan/model.h"] = signature.header()
+	return s, addFiles(s.files, sharedHeaders)
+}
+
+func (s Source) read(dir, name string) error {
+	key := filepath.Join(sourceDir, name)
+	if _, seen := s.files[key]; seen {
+		return nil
+	}
+	text, err := os.ReadFile(filepath.Join(dir, name))
+	if err != nil {
+		return err
+	}
+	if s.files[key], _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), text); err != nil {
+		return fmt.Errorf("%s: %w", name, err)
+	}
+	for _, match := range localInclude.FindAllSubmatch(s.files[key], -1) {
+		header := filepath.Join(filepath.Dir(name), string(match[1]))
+		if filepath.IsAbs(string(match[1])) || !filepath.IsLocal(header) {
+			return fmt.Errorf("%s includes %q: want a header in the kernel's folder or below it", name, match[1])
+		}
+		// One that is not there may be Caravan's, or under an #if. The compiler will know.
+		if err := s.read(dir, header); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	return nil
+}
+
+func addFiles(files map[string][]byte, from fs.FS) error {
+	return fs.WalkDir(from, ".", func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && !entry.IsDir() {
+			files[path], err = fs.ReadFile(from, path)
+		}
+		return err
+	})
+}

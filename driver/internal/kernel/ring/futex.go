@@ -1,0 +1,45 @@
+package ring
+
+import (
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	futexWait = 128 // FUTEX_WAIT_PRIVATE
+	futexWake = 129 // FUTEX_WAKE_PRIVATE
+)
+
+// Futex awaits lanes that are threads of this process: it spins for a moment and
+// then parks. The other half is in the cpu backend's caravan/wait.h.
+func Futex(spin time.Duration) Await {
+	return func(s *Slot) error {
+		s.lane.wake()
+		if s.Spin(spin) {
+			return nil
+		}
+		receipt, waiting := &s.lane.receipt[s.index], &s.lane.waiting[s.index]
+		waiting.Store(1)
+		defer waiting.Store(0)
+		for seen := receipt.Load(); !s.answers(seen); seen = receipt.Load() {
+			futex(receipt, futexWait, seen)
+		}
+		return nil
+	}
+}
+
+func (l *lane) wake() {
+	if l.parked.Load() != 0 {
+		l.wakes.Add(1)
+		futex(&l.wakes, futexWake, 1)
+	}
+}
+
+// futex fails only when interrupted or when the word has changed, and its
+// callers look at the word again either way.
+func futex(word *atomic.Uint32, op uintptr, value uint32) {
+	_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(word)), op, uintptr(value), 0, 0, 0)
+}
