@@ -31,7 +31,7 @@ type Agent struct {
 // Start returns once the node can run tasks. After an error nothing is left,
 // not even config.Dir.
 func Start(ctx context.Context, config Config) (*Agent, error) {
-	a := &Agent{Addr: fmt.Sprintf("http://127.0.0.1:%d", config.Port), config: config}
+	a := &Agent{Addr: "http://" + Loopback(config.Port), config: config}
 	if err := a.start(ctx); err != nil {
 		if a.Process != nil {
 			a.Stop(os.Kill)
@@ -43,11 +43,6 @@ func Start(ctx context.Context, config Config) (*Agent, error) {
 }
 
 func (a *Agent) start(ctx context.Context) (err error) {
-	for _, port := range a.config.Ports() {
-		if err := CheckFree(loopback(port)); err != nil {
-			return err
-		}
-	}
 	if err := a.config.write(); err != nil {
 		return err
 	}
@@ -74,6 +69,25 @@ func (a *Agent) Resume(ctx context.Context) error {
 		return err
 	}
 	return a.Await(ctx, a.nodeReady)
+}
+
+// ClientEnv returns the environment for a program that uses this Nomad, and
+// the Consul that it uses. With none, that is an address that leads nowhere,
+// since the default one might lead to the user's own.
+func (a *Agent) ClientEnv() ([]string, error) {
+	var self struct {
+		Config struct{ Consuls []struct{ Addr string } }
+	}
+	q, cancel := query()
+	defer cancel()
+	if _, err := a.API.Raw().Query("/v1/agent/self", &self, q); err != nil {
+		return nil, fmt.Errorf("read Nomad's config: %w", err)
+	}
+	env := append(Environ(), "NOMAD_ADDR="+a.Addr)
+	if consuls := self.Config.Consuls; len(consuls) > 0 {
+		env = append(env, "CONSUL_HTTP_ADDR="+consuls[0].Addr)
+	}
+	return env, nil
 }
 
 // LogPath returns the file that holds the output of the agent and its plugins.

@@ -27,7 +27,7 @@ type Block struct {
 func ClaimPorts() (*Block, error) {
 	for _, i := range rand.Perm(blockCount) {
 		base := firstBlock + i*blockSize
-		lock, err := net.Listen("tcp", loopback(base))
+		lock, err := net.Listen("tcp", Loopback(base))
 		if err != nil {
 			continue
 		}
@@ -45,7 +45,7 @@ func (b *Block) Release() { b.lock.Close() }
 
 func (b *Block) free() bool {
 	for port := b.First; port <= b.Last; port++ {
-		if CheckFree(loopback(port)) != nil {
+		if CheckFree(Loopback(port)) != nil {
 			return false
 		}
 	}
@@ -64,4 +64,5 @@ func CheckFree(addr string) error {
 	return l.Close()
 }
 
-func loopback(port int) string { return net.JoinHostPort("127.0.0.1", strconv.Itoa(port)) }
+// Loopback returns the address of a port on 127.0.0.1.
+func Loopback(port int) string { return net.JoinHostPort("127.0.0.1", strconv.Itoa(port)) }

@@ -3,6 +3,8 @@ package agent
 import (
 	"context"
 	"fmt"
+	"io"
+	"net/http"
 	"os"
 	"os/exec"
 	"strings"
@@ -90,6 +92,21 @@ func (p *Process) Await(ctx context.Context, ready func() error) error {
 		case <-time.After(pollInterval):
 		}
 	}
+}
+
+// GetOK returns nil if a GET of url is answered with 200.
+func GetOK(url string) error {
+	client := http.Client{Timeout: stopTimeout}
+	resp, err := client.Get(url)
+	if err != nil {
+		return err
+	}
+	defer resp.Body.Close()
+	body, err := io.ReadAll(resp.Body)
+	if resp.StatusCode != http.StatusOK {
+		return fmt.Errorf("%s: %s", resp.Status, body)
+	}
+	return err
 }
 
 // Tail returns the last lines of a log, or the reason why it cannot.

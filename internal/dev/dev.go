@@ -1,7 +1,65 @@
-// Package dev is one of the parts of the caravan binary.
+// Package dev runs all of Caravan on one machine: a private Nomad with both
+// plugins, and a scheduler.
 package dev
 
-import "github.com/spf13/cobra"
+import (
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"syscall"
 
-// Commands returns this part of the command line.
-func Commands() []*cobra.Command { return nil }
+	"github.com/spf13/cobra"
+)
+
+// Commands returns `caravan dev`.
+func Commands() []*cobra.Command {
+	var o Options
+	cmd := &cobra.Command{
+		Use:   "dev",
+		Short: "Run a private Nomad with both plugins and a scheduler, until interrupted",
+		Long: `Run a private Nomad (the one on PATH) with both plugins and a scheduler, on
+loopback only. When interrupted it stops its jobs and leaves nothing behind.`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if o.Caravan, err = os.Executable(); err != nil {
+				return err
+			}
+			return serve(cmd.Context(), o, cmd.OutOrStdout(), cmd.ErrOrStderr())
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&o.Dir, "dir", "", "the `folder` in which to keep state while running (default: the one for temporary files)")
+	flags.StringVar(&o.Listen, "listen", "127.0.0.1:8700", "the scheduler's loopback `address`")
+	flags.IntVar(&o.NomadPort, "nomad-port", 4646, "Nomad's HTTP `port`; RPC and serf take the two after it")
+	flags.StringVar(&o.NomadConfig, "nomad-config", "", "an extra Nomad agent `file`, merged last")
+	flags.StringArrayVar(&o.AllowPaths, "allow-path", nil, "a `folder` that tasks may read; may be repeated")
+	return []*cobra.Command{cmd}
+}
+
+const banner = `Caravan is ready. In another shell:
+
+export NOMAD_ADDR=%s
+export CARAVAN_ADDR=%s
+
+Logs are in %s. Interrupt to stop.
+`
+
+func serve(ctx context.Context, o Options, stdout, stderr io.Writer) error {
+	ctx, stop := SurviveHangup(ctx)
+	defer stop()
+	return Run(ctx, o, stderr, func(ctx context.Context, c Cluster) error {
+		fmt.Fprintf(stdout, banner, c.Nomad.Addr, c.SchedulerURL, c.Dir)
+		<-ctx.Done()
+		return nil
+	})
+}
+
+// SurviveHangup lets a process clean up after its terminal or the reader of its
+// output has gone. The context ends with the terminal.
+func SurviveHangup(ctx context.Context) (context.Context, context.CancelFunc) {
+	// Not signal.Ignore, which the children would inherit.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+	return signal.NotifyContext(ctx, syscall.SIGHUP)
+}

@@ -14,6 +14,7 @@ package cluster
 import (
 	"context"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"slices"
@@ -76,7 +77,7 @@ type Cluster struct {
 // and the test fails if one of its processes had to be killed.
 func Start(tb testing.TB, opts Options) *Cluster {
 	tb.Helper()
-	c := &Cluster{nomad: testenv.Tool(tb, "bin/nomad"), Scratch: TempDir(tb), Env: agent.Environ()}
+	c := &Cluster{nomad: testenv.Tool(tb, "bin/nomad"), Scratch: TempDir(tb)}
 	if opts.Nomad != "" {
 		c.nomad = testenv.Tool(tb, "bin/"+opts.Nomad)
 	}
@@ -103,8 +104,10 @@ func Start(tb testing.TB, opts Options) *Cluster {
 	check(tb, err)
 	c.agent, err = agent.Start(tb.Context(), config)
 	check(tb, err)
-	c.API, c.Env = c.agent.API, append(c.Env, "NOMAD_ADDR="+c.agent.Addr)
 	tb.Cleanup(func() { c.close(tb) })
+	c.API = c.agent.API
+	c.Env, err = c.agent.ClientEnv()
+	check(tb, err)
 	return c
 }
 
@@ -151,7 +154,15 @@ func (c *Cluster) resumeIfStopped(tb testing.TB) {
 
 // StopAgent ends Nomad with a signal, such as os.Interrupt or os.Kill. Its
 // tasks keep running.
-func (c *Cluster) StopAgent(signal os.Signal) { c.agent.Stop(signal) }
+func (c *Cluster) StopAgent(signal os.Signal) {
+	// With no snapshot, the restarted server does not yet know its own client when
+	// that calls, and the client backs off for up to 30 s. So a failure is only slow.
+	if snapshot, err := c.API.Operator().Snapshot(nil); err == nil {
+		_, _ = io.Copy(io.Discard, snapshot)
+		snapshot.Close()
+	}
+	c.agent.Stop(signal)
+}
 
 // StartAgent starts Nomad again after [Cluster.StopAgent].
 func (c *Cluster) StartAgent(tb testing.TB) {

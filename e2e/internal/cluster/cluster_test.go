@@ -3,6 +3,7 @@ package cluster
 import (
 	"os"
 	"slices"
+	"strings"
 	"testing"
 )
 
@@ -36,6 +37,9 @@ func TestATaskOutlivesAKilledAgentButNotItsCluster(t *testing.T) {
 		alloc := c.RunJob(t, sleeper, "word=hello").WaitAllocs(t, "running", 1)[0]
 		Wait(t, "the log", func() error { return Want(c.Logs(alloc, "t", "stdout"), "hello\n") })
 		Wait(t, "the task", func() error { return Want(len(sleepers(t)), 1) })
+		if addr := "CONSUL_HTTP_ADDR=127.0.0.1:"; !strings.Contains(strings.Join(c.Env, " "), addr) {
+			t.Errorf("the cluster's environment has no %s", addr)
+		}
 		before := sleepers(t)
 		c.StopAgent(os.Kill)
 		c.StartAgent(t)

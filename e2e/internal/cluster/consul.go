@@ -7,6 +7,7 @@ import (
 
 	consulapi "github.com/hashicorp/consul/api"
 
+	"github.com/nomad-caravan/caravan/internal/agent"
 	"github.com/nomad-caravan/caravan/internal/testenv"
 )
 
@@ -50,10 +51,10 @@ performance {
 func (c *Cluster) startConsul(tb testing.TB) string {
 	tb.Helper()
 	port := c.FreePort(tb)
-	addr := fmt.Sprintf("127.0.0.1:%d", port)
+	addr := agent.Loopback(port)
 	config := writeTemp(tb, "consul.hcl", fmt.Sprintf(consulHCL, tb.TempDir(), port, c.FreePort(tb), c.FreePort(tb)))
 	cmd := exec.Command(testenv.Tool(tb, "bin/consul"), "agent", "-config-file", config)
-	cmd.Env = c.environ()
+	cmd.Env = agent.Environ()
 	p, _ := Launch(tb, "consul", cmd)
 
 	var err error
@@ -66,6 +67,5 @@ func (c *Cluster) startConsul(tb testing.TB) string {
 		}
 		return Want(len(nodes), 1)
 	}))
-	c.Env = append(c.Env, "CONSUL_HTTP_ADDR="+addr)
 	return addr
 }

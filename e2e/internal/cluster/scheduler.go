@@ -2,8 +2,6 @@ package cluster
 
 import (
 	"fmt"
-	"io"
-	"net/http"
 	"os/exec"
 	"testing"
 
@@ -25,7 +23,7 @@ type Scheduler struct {
 func (c *Cluster) StartScheduler(tb testing.TB, args ...string) *Scheduler {
 	tb.Helper()
 	port := c.FreePort(tb)
-	s := &Scheduler{Addr: fmt.Sprintf("127.0.0.1:%d", port), cluster: c}
+	s := &Scheduler{Addr: agent.Loopback(port), cluster: c}
 	s.URL = "http://" + s.Addr
 	cmd := exec.Command(Binary(tb), append([]string{"scheduler", "--listen", s.Addr}, args...)...)
 	cmd.Env = c.environ()
@@ -47,16 +45,4 @@ func (s *Scheduler) WaitReady(tb testing.TB, model string) {
 }
 
 // GetOK is a condition for [Wait]: that a GET of url is answered with 200.
-func GetOK(url string) error {
-	client := http.Client{Timeout: Patience}
-	resp, err := client.Get(url)
-	if err != nil {
-		return err
-	}
-	defer resp.Body.Close()
-	body, err := io.ReadAll(resp.Body)
-	if resp.StatusCode != http.StatusOK {
-		return fmt.Errorf("%s: %s", resp.Status, body)
-	}
-	return err
-}
+func GetOK(url string) error { return agent.GetOK(url) }
