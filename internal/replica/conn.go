@@ -7,7 +7,10 @@ import (
 	"net"
 	"net/http"
 	"sync"
+	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 const (
@@ -16,6 +19,22 @@ const (
 	writeTimeout    = 30 * time.Second
 	readBufferBytes = 64 << 10
 )
+
+// dialer notices a host that has vanished within seconds, where TCP's defaults
+// take minutes, so that its requests can still be retried before their deadlines.
+var dialer = net.Dialer{
+	KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 2 * time.Second, Interval: 2 * time.Second},
+	Control: func(_, _ string, raw syscall.RawConn) (err error) {
+		const unacknowledgedMillis = 10_000
+		set := func(fd uintptr) {
+			err = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, unacknowledgedMillis)
+		}
+		if closed := raw.Control(set); closed != nil {
+			return closed
+		}
+		return err
+	},
+}
 
 // Conn is one end of a stream of frames.
 type Conn struct {
@@ -38,7 +57,7 @@ func newConn(socket net.Conn, buffered *bufio.Reader) *Conn {
 func Dial(ctx context.Context, addr, token string) (*Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
 	defer cancel()
-	socket, err := new(net.Dialer).DialContext(ctx, "tcp", addr)
+	socket, err := dialer.DialContext(ctx, "tcp", addr)
 	if err != nil {
 		return nil, err
 	}

@@ -19,6 +19,9 @@ type Description struct {
 	NodeName  string `json:"node_name"`
 
 	Batching Batching `json:"batching"`
+	// BatchTimeout is how long a batch may run before the worker counts as hung.
+	// A scheduler gives up on a replica that stays silent for well beyond it.
+	BatchTimeout time.Duration `json:"batch_timeout_ns,omitempty"`
 	Loaded
 }
 

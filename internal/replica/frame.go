@@ -46,11 +46,8 @@ func appendFrame(out net.Buffers, m Message) (net.Buffers, error) {
 	case Result:
 		tensors = m.Outputs
 		head = le.AppendUint64(le.AppendUint64(head, m.ID), uint64(m.Busy))
-		var crashed uint32
-		if m.Crashed {
-			crashed = 1
-		}
-		head = appendTensorHeads(appendString(le.AppendUint32(head, crashed), m.Failure), tensors)
+		head = append(head, flag(m.Crashed), flag(m.Alone))
+		head = appendTensorHeads(appendString(head, m.Failure), tensors)
 	}
 
 	length := len(head) - headerBytes
@@ -75,6 +72,13 @@ func appendTensorHeads(b []byte, tensors []tensor.Tensor) []byte {
 		b = le.AppendUint32(b, uint32(len(t.Data)))
 	}
 	return b
+}
+
+func flag(set bool) byte {
+	if set {
+		return 1
+	}
+	return 0
 }
 
 func appendString(b []byte, s string) []byte {
@@ -136,7 +140,7 @@ func decode(k kind, body []byte) (Message, error) {
 	case kindBatch:
 		m = Batch{ID: c.uint64(), Inputs: c.tensors()}
 	case kindResult:
-		m = Result{ID: c.uint64(), Busy: time.Duration(c.uint64()), Crashed: c.uint32() != 0, Failure: c.string(), Outputs: c.tensors()}
+		m = Result{ID: c.uint64(), Busy: time.Duration(c.uint64()), Crashed: c.flag(), Alone: c.flag(), Failure: c.string(), Outputs: c.tensors()}
 	default:
 		return nil, errors.New("unknown kind")
 	}
@@ -172,6 +176,11 @@ func (c *cursor) take(n int) []byte {
 	b := c.rest[:n:n]
 	c.rest = c.rest[n:]
 	return b
+}
+
+func (c *cursor) flag() bool {
+	b := c.take(1)
+	return len(b) == 1 && b[0] != 0
 }
 
 func (c *cursor) uint32() uint32 {

@@ -21,6 +21,7 @@ type account struct {
 // whose next batch then needs no round trip.
 type lender struct {
 	free     int
+	running  int
 	accounts []*account
 	waiting  []*account
 }
@@ -52,11 +53,13 @@ func (l *lender) spend(a *account) error {
 	}
 	a.held--
 	a.running++
+	l.running++
 	return nil
 }
 
 func (l *lender) finish(a *account) {
 	a.running--
+	l.running--
 	l.free++
 	l.settle(a)
 }

@@ -97,6 +97,8 @@ type Result struct {
 	// Crashed says that the worker is about to exit, and that any of the batches
 	// that it held may be to blame.
 	Crashed bool
+	// Alone adds that it held no other batch, from any scheduler.
+	Alone bool
 }
 
 // A kind's value is part of the protocol.

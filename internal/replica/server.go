@@ -41,6 +41,7 @@ type Server struct {
 	description *Description
 	run         RunFunc
 	draining    bool
+	crashed     bool
 	lender      lender
 	peers       map[*peer]struct{}
 }
@@ -264,6 +265,10 @@ func (s *Server) answer(p *peer, batch Batch) {
 		result.Outputs, result.Failure, result.Crashed = nil, err.Error(), errors.Is(err, ErrCrashed)
 	}
 	s.update(func() {
+		if result.Crashed {
+			result.Alone = !s.crashed && s.lender.running == 1
+			s.crashed = true
+		}
 		p.mail = append(p.mail, result)
 		s.lender.finish(&p.account)
 	})

@@ -130,7 +130,7 @@ func TestAFailedBatchSaysWhyAndGivesItsCreditBack(t *testing.T) {
 	c.Send(Batch{ID: 1, Inputs: []tensor.Tensor{{Name: "x", Datatype: tensor.Uint8, Shape: tensor.Shape{1, 1}, Data: []byte{7}}}})
 	receive(t, c, Result{ID: 1, Failure: `input "x": got "x" as UINT8 [1, 1], want UINT8 [1, 2]`}, Grant{1})
 	c.Send(Batch{ID: 2, Inputs: oneRow})
-	receive(t, c, Result{ID: 2, Failure: "the worker crashed: bad pointer", Crashed: true}, Grant{1})
+	receive(t, c, Result{ID: 2, Failure: "the worker crashed: bad pointer", Crashed: true, Alone: true}, Grant{1})
 }
 
 func TestARefusalReachesTheScheduler(t *testing.T) {

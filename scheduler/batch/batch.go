@@ -1,0 +1,151 @@
+// Package batch decides which of a model's requests run next, and together.
+//
+// It is pure: the caller passes in the time, which must never run backwards,
+// and does all the I/O. The same calls always give the same answers.
+//
+// Work is counted in units that the caller chooses, such as rows or tokens. A
+// batch is a list of parts, each a range of one request's units. So a request
+// may run whole, in chunks, or a step at a time, and a policy is free to choose.
+package batch
+
+import (
+	"errors"
+	"fmt"
+	"time"
+)
+
+// Scheduler is one model's queue. It is not safe for concurrent use.
+//
+// Every request that Submit admits comes out of Collect exactly once. A method
+// given the ID of any other request, or of one that has ended, returns [ErrUnknown].
+//
+// Only this package implements it; [New] chooses the policy.
+type Scheduler interface {
+	// Submit admits a request, which may displace others of lower priority. An
+	// error means that it was never admitted, and that nothing was displaced.
+	Submit(now time.Time, r Request) error
+	// Due returns when Next would first give a batch, if nothing else happened.
+	// That is now if one is due already. It reports false if there would be none.
+	Due(now time.Time, room Hint) (time.Time, bool)
+	// Next takes the batch that is due, if there is one.
+	Next(now time.Time, room Hint) []Part
+	// Complete reports how a part from Next, or a piece of one, has fared.
+	Complete(now time.Time, r Result) error
+	// Collect returns the requests that have ended since it was last called, and
+	// forgets them. It must be called again by next, unless that is zero.
+	Collect(now time.Time) (ended []Status, next time.Time)
+
+	// Cancel ends a request, in whatever state it is.
+	Cancel(now time.Time, id string) error
+	// SetPriority changes a request's priority, and keeps its time of arrival. A
+	// policy without priorities returns [errors.ErrUnsupported].
+	SetPriority(now time.Time, id string, p Priority) error
+	// Preempt sets a request aside until Resume or its deadline. It keeps its
+	// place in the queue. [FIFO] and [ByPriority] cannot take back work that Next
+	// has given out, and return [ErrTooLate].
+	Preempt(now time.Time, id string) error
+	// Resume undoes Preempt. It does nothing to a request that is not set aside.
+	Resume(now time.Time, id string) error
+
+	// Status describes a request that is not yet collected.
+	Status(id string) (Status, bool)
+	// Stats counts the requests in each state.
+	Stats() Stats
+	// Config returns the configuration in force.
+	Config() Config
+	// Configure replaces it. Requests keep their places, even beyond new bounds.
+	Configure(c Config) error
+
+	sealed()
+}
+
+// Why a call was refused, or a request failed.
+var (
+	ErrFull      = errors.New("the queue is full")
+	ErrTooLarge  = errors.New("the request is larger than the whole queue")
+	ErrDuplicate = errors.New("a request with that ID is already under way")
+	ErrDisplaced = errors.New("a request of higher priority took its place in the full queue")
+	ErrDeadline  = errors.New("the deadline passed")
+	ErrUnknown   = errors.New("no such request is under way")
+	ErrTooLate   = errors.New("too late: the request has reached a replica")
+)
+
+// Policy is a way of ordering and packing requests.
+type Policy string
+
+// The policies.
+const (
+	// FIFO takes requests in order of arrival.
+	FIFO Policy = "fifo"
+	// ByPriority takes the highest level first, and then the oldest. A request's
+	// level is its priority, raised by one for each [Config.Aging] it has waited.
+	ByPriority Policy = "priority"
+)
+
+// Config is a scheduler's policy and bounds.
+type Config struct {
+	Policy Policy
+	// MaxRequests and MaxBytes bound the requests that have work left to give out.
+	MaxRequests int
+	MaxBytes    int
+	// MaxWait is how long a request waits for its batch to fill. None spends more
+	// than half the time to its deadline on that.
+	MaxWait time.Duration
+	// Aging is the wait that is worth one level. Zero turns aging off.
+	Aging time.Duration
+}
+
+func (c Config) validate() error {
+	switch {
+	case c.Policy != FIFO && c.Policy != ByPriority:
+		return fmt.Errorf("policy: got %q, want %s or %s", c.Policy, FIFO, ByPriority)
+	case c.MaxRequests < 1 || c.MaxBytes < 1:
+		return fmt.Errorf("got room for %d requests and %d bytes, want 1 or more of each", c.MaxRequests, c.MaxBytes)
+	case c.MaxWait < 0 || c.Aging < 0:
+		return fmt.Errorf("got a wait of %v and aging of %v, want 0s or more for each", c.MaxWait, c.Aging)
+	}
+	return nil
+}
+
+// New returns an empty scheduler.
+func New(c Config) (Scheduler, error) {
+	if err := c.validate(); err != nil {
+		return nil, err
+	}
+	return &queue{config: c, entries: map[string]*entry{}}, nil
+}
+
+// Hint is the room that there is for one batch.
+type Hint struct {
+	// Size is the most units in the batch. A larger request is split.
+	Size int
+	// Requests, unless zero, is the most requests in the batch.
+	Requests int
+	// FullOnly makes a batch wait until it is full, however long that takes.
+	FullOnly bool
+	// Accepts, unless nil, says whether a request may run there. Those that may
+	// not are passed over, and keep their places.
+	Accepts func(Request) bool
+}
+
+// Part is the units of one request from Start up to Start+Size.
+type Part struct {
+	ID          string
+	Start, Size int
+}
+
+// Result is how a part has fared. An error fails its whole request.
+type Result struct {
+	Part Part
+	Err  error
+}
+
+// Stats counts requests.
+type Stats struct {
+	// Waiting, Running and Preempted are the requests now in those states.
+	Waiting, Running, Preempted int
+	// Size is the units not yet given out, and Bytes what their requests hold.
+	Size, Bytes int
+	// Completed, Failed and Cancelled are totals.
+	Completed, Failed, Cancelled int
+}

@@ -1,0 +1,156 @@
+package batch
+
+import (
+	"container/list"
+	"iter"
+	"time"
+)
+
+// draft is the batch that one class would make.
+type draft struct {
+	rank           int // of its first member, among the drafts
+	requests, size int
+	full           bool
+	patience       time.Time // when its most pressed member stops waiting for company
+}
+
+// add returns how many of e's units join the draft. The first request that does
+// not fit closes it, so that a small one never overtakes a large one. Only a
+// request too large for any batch is split.
+func (d *draft) add(e *entry, room Hint) int {
+	units := min(e.Request.Size-e.given, room.Size)
+	if d.full = d.full || d.size+units > room.Size; d.full {
+		return 0
+	}
+	d.requests++
+	d.size += units
+	d.full = d.size == room.Size || d.requests == room.Requests
+	return units
+}
+
+// survey drafts a batch for each class, and shows each to enough whenever it grows.
+func (q *queue) survey(now time.Time, room Hint, enough func(class string, d draft, due bool) bool) {
+	q.expire(now)
+	drafts := map[string]draft{}
+	for e := range q.inOrder(now, room) {
+		d, seen := drafts[e.Request.Class]
+		if !seen {
+			d = draft{rank: len(drafts), patience: q.patience(e)}
+		}
+		if d.add(e, room); q.patience(e).Before(d.patience) {
+			d.patience = q.patience(e)
+		}
+		if enough(e.Request.Class, d, d.full || !room.FullOnly && !d.patience.After(now)) {
+			return
+		}
+		drafts[e.Request.Class] = d
+	}
+}
+
+func (q *queue) patience(e *entry) time.Time {
+	wait := q.config.MaxWait
+	switch {
+	case e.State == Running:
+		wait = 0
+	case wait > 0 && !e.Request.Deadline.IsZero():
+		wait = min(wait, e.Request.Deadline.Sub(e.Arrived)/2)
+	}
+	return e.Arrived.Add(wait)
+}
+
+func (q *queue) Due(now time.Time, room Hint) (at time.Time, ok bool) {
+	q.survey(now, room, func(_ string, d draft, due bool) bool {
+		switch {
+		case due:
+			at, ok = now, true
+		case !room.FullOnly && (!ok || d.patience.Before(at)):
+			at, ok = d.patience, true
+		}
+		return due
+	})
+	return at, ok
+}
+
+func (q *queue) Next(now time.Time, room Hint) []Part {
+	chosen, rank := "", -1
+	q.survey(now, room, func(class string, d draft, due bool) bool {
+		if due && (rank < 0 || d.rank < rank) {
+			chosen, rank = class, d.rank
+		}
+		return rank == 0
+	})
+	if rank < 0 {
+		return nil
+	}
+
+	var d draft
+	parts := make([]Part, 0, min(room.Size, len(q.entries)))
+	for e := range q.inOrder(now, room) {
+		if e.Request.Class != chosen {
+			continue
+		}
+		if units := d.add(e, room); units > 0 {
+			parts = append(parts, q.give(now, e, units))
+		}
+		if d.full {
+			break
+		}
+	}
+	return parts
+}
+
+func (q *queue) give(now time.Time, e *entry, units int) Part {
+	part := Part{ID: e.Request.ID, Start: e.given, Size: units}
+	if e.State == Waiting {
+		q.move(e, Running)
+		e.Started = now
+	}
+	q.stats.Size -= units
+	if e.given += units; e.given == e.Request.Size {
+		q.leave(e)
+	}
+	return part
+}
+
+// inOrder yields the entries that may use the room, next to be served first. An
+// entry may leave its line as it is yielded. Within a line the older entry has
+// the higher level, so it is enough to merge the lines.
+func (q *queue) inOrder(now time.Time, room Hint) iter.Seq[*entry] {
+	return func(yield func(*entry) bool) {
+		var heads [len(q.lines)]*list.Element
+		for i := range heads {
+			heads[i] = q.lines[i].Front()
+		}
+		for room.Size > 0 {
+			best := -1
+			for i, head := range heads {
+				if head != nil && (best < 0 || q.before(now, entryAt(head), entryAt(heads[best]))) {
+					best = i
+				}
+			}
+			if best < 0 {
+				return
+			}
+			e := entryAt(heads[best])
+			heads[best] = heads[best].Next()
+			if e.State != Preempted && (room.Accepts == nil || room.Accepts(e.Request)) && !yield(e) {
+				return
+			}
+		}
+	}
+}
+
+func (q *queue) before(now time.Time, a, b *entry) bool {
+	levelA, levelB := q.level(now, a), q.level(now, b)
+	return levelA > levelB || levelA == levelB && a.arrival < b.arrival
+}
+
+func (q *queue) level(now time.Time, e *entry) Priority {
+	switch {
+	case q.config.Policy == FIFO:
+		return Normal
+	case q.config.Aging == 0:
+		return e.Request.Priority
+	}
+	return min(Critical, e.Request.Priority+Priority(now.Sub(e.Arrived)/q.config.Aging))
+}

@@ -1,0 +1,252 @@
+package batch
+
+import (
+	"container/heap"
+	"container/list"
+	"errors"
+	"fmt"
+	"time"
+)
+
+// queue is the FIFO and ByPriority policies, which differ only in [queue.level]
+// and in whether one request can displace another.
+type queue struct {
+	config  Config
+	entries map[string]*entry
+	// lines has a list for each priority, in order of arrival, of the entries
+	// with work left to give out.
+	lines     [len(priorityNames)]list.List
+	deadlines deadlines
+	ended     []Status
+	arrivals  uint64
+	stats     Stats
+}
+
+type entry struct {
+	Status
+	arrival     uint64
+	given, done int           // units
+	place       *list.Element // nil once it has left its line
+	heapIndex   int
+}
+
+func (*queue) sealed() {}
+
+func (q *queue) Stats() Stats { return q.stats }
+
+func (q *queue) Config() Config { return q.config }
+
+func (q *queue) Configure(c Config) error {
+	err := c.validate()
+	if err == nil {
+		q.config = c
+	}
+	return err
+}
+
+func (q *queue) Status(id string) (Status, bool) {
+	if e := q.entries[id]; e != nil {
+		return e.Status, true
+	}
+	return Status{}, false
+}
+
+func (q *queue) Submit(now time.Time, r Request) error {
+	q.expire(now)
+	switch err := r.Priority.validate(); {
+	case err != nil:
+		return err
+	case r.Size < 1 || r.Bytes < 0:
+		return fmt.Errorf("got a size of %d and %d bytes, want 1 or more and 0 or more", r.Size, r.Bytes)
+	case q.entries[r.ID] != nil:
+		return ErrDuplicate
+	case r.Bytes > q.config.MaxBytes:
+		return ErrTooLarge
+	case !r.Deadline.IsZero() && !r.Deadline.After(now):
+		return ErrDeadline
+	case !q.makeRoom(now, r):
+		return ErrFull
+	}
+	q.arrivals++
+	e := &entry{Status: Status{Request: r, State: Waiting, Arrived: now}, arrival: q.arrivals}
+	q.entries[r.ID] = e
+	q.stats.Waiting++
+	q.join(e)
+	if !r.Deadline.IsZero() {
+		heap.Push(&q.deadlines, e)
+	}
+	return nil
+}
+
+// makeRoom displaces as many requests as r needs, or none: the lowest priority
+// first, and of those the newest, which has invested least.
+func (q *queue) makeRoom(now time.Time, r Request) bool {
+	requests, bytes := 1, q.stats.Bytes+r.Bytes
+	for i := range q.lines {
+		requests += q.lines[i].Len()
+	}
+	full := func() bool { return requests > q.config.MaxRequests || bytes > q.config.MaxBytes }
+
+	var victims []*entry
+	for p := Low; p < r.Priority && q.config.Policy == ByPriority; p++ {
+		for at := q.line(p).Back(); at != nil && full(); at = at.Prev() {
+			if e := entryAt(at); e.State != Running {
+				victims = append(victims, e)
+				requests, bytes = requests-1, bytes-e.Request.Bytes
+			}
+		}
+	}
+	if full() {
+		return false
+	}
+	for _, e := range victims {
+		q.end(now, e, Failed, ErrDisplaced)
+	}
+	return true
+}
+
+func (q *queue) Complete(now time.Time, r Result) error {
+	e, err := q.live(now, r.Part.ID)
+	switch {
+	case err != nil:
+		return err
+	case r.Part.Size < 1 || r.Part.Size > e.given-e.done:
+		return fmt.Errorf("got a part of size %d, but %d units are running", r.Part.Size, e.given-e.done)
+	case r.Err != nil:
+		q.end(now, e, Failed, r.Err)
+	default:
+		if e.done += r.Part.Size; e.done == e.Request.Size {
+			q.end(now, e, Completed, nil)
+		}
+	}
+	return nil
+}
+
+func (q *queue) Collect(now time.Time) (ended []Status, next time.Time) {
+	q.expire(now)
+	ended, q.ended = q.ended, nil
+	for i := range ended {
+		delete(q.entries, ended[i].Request.ID)
+	}
+	if len(q.deadlines) > 0 {
+		next = q.deadlines[0].Request.Deadline
+	}
+	return ended, next
+}
+
+func (q *queue) Cancel(now time.Time, id string) error {
+	e, err := q.live(now, id)
+	if err == nil {
+		q.end(now, e, Cancelled, nil)
+	}
+	return err
+}
+
+func (q *queue) SetPriority(now time.Time, id string, p Priority) error {
+	if err := p.validate(); err != nil {
+		return err
+	}
+	e, err := q.live(now, id)
+	switch {
+	case err != nil:
+		return err
+	case q.config.Policy == FIFO:
+		return fmt.Errorf("%w: the %s policy has no priorities", errors.ErrUnsupported, FIFO)
+	case e.place == nil:
+		return ErrTooLate
+	}
+	q.leave(e)
+	e.Request.Priority = p
+	q.join(e)
+	return nil
+}
+
+func (q *queue) Preempt(now time.Time, id string) error {
+	e, err := q.live(now, id)
+	switch {
+	case err != nil:
+		return err
+	case e.State == Running:
+		return ErrTooLate
+	}
+	q.move(e, Preempted)
+	return nil
+}
+
+func (q *queue) Resume(now time.Time, id string) error {
+	e, err := q.live(now, id)
+	if err == nil && e.State == Preempted {
+		q.move(e, Waiting)
+	}
+	return err
+}
+
+func (q *queue) live(now time.Time, id string) (*entry, error) {
+	q.expire(now)
+	e := q.entries[id]
+	if e == nil || e.State == Completed || e.State == Failed || e.State == Cancelled {
+		return nil, ErrUnknown
+	}
+	return e, nil
+}
+
+func (q *queue) expire(now time.Time) {
+	for len(q.deadlines) > 0 && !q.deadlines[0].Request.Deadline.After(now) {
+		q.end(now, q.deadlines[0], Failed, ErrDeadline)
+	}
+}
+
+func (q *queue) end(now time.Time, e *entry, s State, err error) {
+	if e.place != nil {
+		q.leave(e)
+	}
+	if !e.Request.Deadline.IsZero() {
+		heap.Remove(&q.deadlines, e.heapIndex)
+	}
+	q.move(e, s)
+	e.Err, e.Ended = err, now
+	q.ended = append(q.ended, e.Status)
+}
+
+func (q *queue) move(e *entry, to State) {
+	*q.stats.of(e.State)--
+	*q.stats.of(to)++
+	e.State = to
+}
+
+func (s *Stats) of(state State) *int {
+	switch state {
+	case Waiting:
+		return &s.Waiting
+	case Running:
+		return &s.Running
+	case Preempted:
+		return &s.Preempted
+	case Completed:
+		return &s.Completed
+	case Failed:
+		return &s.Failed
+	}
+	return &s.Cancelled
+}
+
+func (q *queue) line(p Priority) *list.List { return &q.lines[p-Low] }
+
+func entryAt(place *list.Element) *entry { return place.Value.(*entry) }
+
+func (q *queue) join(e *entry) {
+	line := q.line(e.Request.Priority)
+	e.place = line.PushBack(e)
+	for ahead := e.place.Prev(); ahead != nil && entryAt(ahead).arrival > e.arrival; ahead = e.place.Prev() {
+		line.MoveBefore(e.place, ahead)
+	}
+	q.stats.Size += e.Request.Size - e.given
+	q.stats.Bytes += e.Request.Bytes
+}
+
+func (q *queue) leave(e *entry) {
+	q.line(e.Request.Priority).Remove(e.place)
+	e.place = nil
+	q.stats.Size -= e.Request.Size - e.given
+	q.stats.Bytes -= e.Request.Bytes
+}

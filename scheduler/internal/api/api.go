@@ -1,0 +1,191 @@
+// Package api is what a scheduler and its clients agree on beyond KServe: the
+// headers, the outcomes of a request, and the control routes under /api/v1. It
+// holds the client that the commands share.
+package api
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/scheduler/batch"
+)
+
+// DefaultAddr is where a scheduler listens unless it is told otherwise.
+const DefaultAddr = "127.0.0.1:8700"
+
+// The headers of requests and replies.
+const (
+	HeaderRequestID = "X-Request-Id"
+	HeaderPriority  = "Caravan-Priority"
+	HeaderTimeout   = "Caravan-Timeout"
+	HeaderReplica   = "Caravan-Replica"
+	HeaderBatchRows = "Caravan-Batch-Rows"
+)
+
+// Outcome is how a request ended. It is also a metric's label.
+type Outcome string
+
+// The outcomes. A request was never admitted to a queue if it has one of the last six.
+const (
+	Completed   Outcome = "completed"
+	Failed      Outcome = "failed"
+	Expired     Outcome = "expired"
+	Cancelled   Outcome = "cancelled"
+	Displaced   Outcome = "displaced"
+	Unavailable Outcome = "unavailable"
+	QueueFull   Outcome = "queue_full"
+	Invalid     Outcome = "invalid"
+	TooLarge    Outcome = "too_large"
+	Stalled     Outcome = "stalled"
+	Conflict    Outcome = "conflict"
+	NotFound    Outcome = "not_found"
+)
+
+// Outcomes lists them all.
+var Outcomes = []Outcome{Completed, Failed, Expired, Cancelled, Displaced, Unavailable, QueueFull, Invalid, TooLarge, Stalled, Conflict, NotFound}
+
+// Error is a reason, with the outcome that it leads to.
+type Error struct {
+	Outcome Outcome
+	Err     error
+	// RetryAfter, if known, is how long the queue would take to empty.
+	RetryAfter time.Duration
+}
+
+// Errorf makes an [Error].
+func Errorf(o Outcome, format string, args ...any) error {
+	return &Error{Outcome: o, Err: fmt.Errorf(format, args...)}
+}
+
+func (e *Error) Error() string { return e.Err.Error() }
+
+func (e *Error) Unwrap() error { return e.Err }
+
+// OutcomeOf returns the outcome that err, which may be nil, stands for.
+func OutcomeOf(err error) Outcome {
+	if err == nil {
+		return Completed
+	}
+	if e, ok := errors.AsType[*Error](err); ok {
+		return e.Outcome
+	}
+	return Failed
+}
+
+// ErrorBody is the body of every reply that is not a success.
+type ErrorBody struct {
+	Error string `json:"error"`
+}
+
+// Status is the reply to GET /api/v1/status.
+type Status struct {
+	Version string   `json:"version"`
+	Sources []Source `json:"sources"`
+	Models  []Model  `json:"models"`
+}
+
+// Source is Nomad or Consul, as a place where replicas are listed.
+type Source struct {
+	Name string `json:"name"`
+	// Error is empty while it answers.
+	Error string `json:"error,omitempty"`
+}
+
+// Model is a name that clients call, with its queue and replicas.
+type Model struct {
+	// Name is as a client writes it, so it has "@namespace" where that is needed.
+	Name      string           `json:"name"`
+	Namespace string           `json:"namespace"`
+	Ready     bool             `json:"ready"`
+	Batching  replica.Batching `json:"batching,omitzero"`
+	Queue     Queue            `json:"queue"`
+	Replicas  []Replica        `json:"replicas"`
+}
+
+// Count returns how many replicas are in that state.
+func (m Model) Count(state ReplicaState) (n int) {
+	for _, r := range m.Replicas {
+		if r.State == state {
+			n++
+		}
+	}
+	return n
+}
+
+// Queue counts a model's requests at one scheduler.
+type Queue struct {
+	Waiting   int `json:"waiting"`
+	Running   int `json:"running"`
+	Preempted int `json:"preempted"`
+	Rows      int `json:"rows"`
+	Bytes     int `json:"bytes"`
+}
+
+// ReplicaState is a replica's state, as its connection shows it.
+type ReplicaState string
+
+// The states of a replica.
+const (
+	Connecting ReplicaState = "connecting"
+	Starting   ReplicaState = "starting"
+	Ready      ReplicaState = "ready"
+	Draining   ReplicaState = "draining"
+)
+
+// Replica is one task that serves a model.
+type Replica struct {
+	AllocID string       `json:"alloc_id"`
+	JobID   string       `json:"job_id"`
+	Addr    string       `json:"addr"`
+	State   ReplicaState `json:"state"`
+	// Error is why its last connection ended, until it is ready again.
+	Error string `json:"error,omitempty"`
+	// Running is the batches that this scheduler has on it, and Batches all that it has answered.
+	Running     int                  `json:"running"`
+	Batches     int                  `json:"batches"`
+	BusySeconds float64              `json:"busy_seconds"`
+	Description *replica.Description `json:"description,omitempty"`
+}
+
+// Roll is a Nomad deployment of a job that serves a model.
+type Roll struct {
+	ID          string `json:"id"`
+	JobID       string `json:"job_id"`
+	JobVersion  uint64 `json:"job_version"`
+	Status      string `json:"status"`
+	Description string `json:"description"`
+}
+
+// Request is an inference request, under way or lately ended.
+type Request struct {
+	ID       string         `json:"id"`
+	Model    string         `json:"model"`
+	State    batch.State    `json:"state"`
+	Priority batch.Priority `json:"priority"`
+	Rows     int            `json:"rows"`
+	Arrived  time.Time      `json:"arrived"`
+	Deadline time.Time      `json:"deadline"`
+	// WaitSeconds runs until it first reached a replica, and RunSeconds from then on.
+	WaitSeconds float64 `json:"wait_seconds"`
+	RunSeconds  float64 `json:"run_seconds"`
+	// Replica and BatchRows are of the last batch that it was in.
+	Replica   string  `json:"replica,omitempty"`
+	BatchRows int     `json:"batch_rows,omitempty"`
+	Retries   int     `json:"retries,omitempty"`
+	Outcome   Outcome `json:"outcome,omitempty"`
+	Error     string  `json:"error,omitempty"`
+}
+
+// SortRequests puts the oldest first.
+func SortRequests(requests []Request) {
+	slices.SortFunc(requests, func(a, b Request) int { return cmp.Or(a.Arrived.Compare(b.Arrived), cmp.Compare(a.ID, b.ID)) })
+}
+
+// PriorityChange is the body of POST /api/v1/requests/ID/priority.
+type PriorityChange struct {
+	Priority *batch.Priority `json:"priority"`
+}

@@ -1,0 +1,114 @@
+package api
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+)
+
+const (
+	maxErrorBytes   = 64 << 10
+	idleConnections = 256
+	callTimeout     = time.Minute
+)
+
+// Client calls one scheduler.
+type Client struct {
+	base, token string
+	http        http.Client
+}
+
+// NewClient returns a client for CARAVAN_ADDR, a URL or a host and port, that
+// sends CARAVAN_TOKEN.
+func NewClient() *Client {
+	base := cmp.Or(strings.TrimSpace(os.Getenv("CARAVAN_ADDR")), DefaultAddr)
+	if !strings.Contains(base, "://") {
+		base = "http://" + base
+	}
+	transport := http.DefaultTransport.(*http.Transport).Clone()
+	transport.MaxIdleConns, transport.MaxIdleConnsPerHost, transport.DisableCompression = 0, idleConnections, true
+	return &Client{
+		base:  strings.TrimRight(base, "/"),
+		token: strings.TrimSpace(os.Getenv("CARAVAN_TOKEN")),
+		http:  http.Client{Transport: transport},
+	}
+}
+
+// Close hangs up the connections that are idle.
+func (c *Client) Close() { c.http.CloseIdleConnections() }
+
+// Refusal is a reply other than a success.
+type Refusal struct {
+	Status     int
+	Message    string
+	RetryAfter time.Duration
+}
+
+func (r *Refusal) Error() string {
+	return strings.TrimSpace(fmt.Sprintf("%s (HTTP %d)", r.Message, r.Status))
+}
+
+// Do sends a request to an escaped path, and returns the whole reply. The error
+// for any status but 200 is a [*Refusal].
+func (c *Client) Do(ctx context.Context, method, path string, header http.Header, body []byte) (http.Header, []byte, error) {
+	req, err := http.NewRequestWithContext(ctx, method, c.base+path, bytes.NewReader(body))
+	if err != nil {
+		return nil, nil, fmt.Errorf("CARAVAN_ADDR: %w", err)
+	}
+	if header != nil {
+		req.Header = header.Clone()
+	}
+	if c.token != "" {
+		req.Header.Set("Authorization", "Bearer "+c.token)
+	}
+	resp, err := c.http.Do(req)
+	if err != nil {
+		if e, ok := errors.AsType[*url.Error](err); ok {
+			err = e.Err
+		}
+		return nil, nil, fmt.Errorf("reach the scheduler at %s (set CARAVAN_ADDR to name another): %w", req.URL.Host, err)
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode != http.StatusOK {
+		return resp.Header, nil, refusal(resp)
+	}
+	reply, err := io.ReadAll(resp.Body)
+	return resp.Header, reply, err
+}
+
+func refusal(resp *http.Response) *Refusal {
+	body := ErrorBody{Error: http.StatusText(resp.StatusCode)}
+	_ = json.NewDecoder(io.LimitReader(resp.Body, maxErrorBytes)).Decode(&body) // A proxy's page leaves the status to speak.
+	seconds, _ := strconv.Atoi(resp.Header.Get("Retry-After"))
+	return &Refusal{Status: resp.StatusCode, Message: body.Error, RetryAfter: time.Duration(seconds) * time.Second}
+}
+
+// Call sends in, unless it is nil, as JSON, and decodes the reply into out.
+func (c *Client) Call(ctx context.Context, method, path string, in, out any) (err error) {
+	var body []byte
+	if in != nil {
+		if body, err = json.Marshal(in); err != nil {
+			return err
+		}
+	}
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	_, reply, err := c.Do(ctx, method, path, http.Header{"Content-Type": {"application/json"}}, body)
+	if err != nil {
+		return err
+	}
+	if err := json.Unmarshal(reply, out); err != nil {
+		return fmt.Errorf("the reply to %s is not a scheduler's; check CARAVAN_ADDR: %w", path, err)
+	}
+	return nil
+}

@@ -1,0 +1,83 @@
+package kserve
+
+import (
+	"fmt"
+
+	"github.com/nomad-caravan/caravan/internal/tensor"
+)
+
+// data reads a tensor's elements, flat or nested as its shape is, from at most
+// textBytes of JSON.
+func (d *decoder) data(r *reader, t *tensor.Tensor, textBytes int) error {
+	elements, err := t.Shape.Elements()
+	if err != nil {
+		return err
+	}
+	// An element takes two bytes of JSON at least, so a shape alone earns no memory.
+	size := min(elements, textBytes/2) * t.Datatype.Size()
+	if size > d.room {
+		return fmt.Errorf("%w: %v %v is over the limit of %d bytes", ErrTooLarge, t.Datatype, t.Shape, d.room)
+	}
+	t.Data = make([]byte, 0, size)
+
+	e := elementReader{reader: r, tensor: t}
+	if len(t.Shape) == 0 && r.PeekKind() != '[' {
+		return e.element()
+	}
+	if err := r.open('[', "an array"); err != nil {
+		return err
+	}
+	if len(t.Shape) > 1 && r.PeekKind() == '[' {
+		return e.rest(t.Shape)
+	}
+	return e.rest(tensor.Shape{int64(elements)})
+}
+
+type elementReader struct {
+	*reader
+	tensor *tensor.Tensor
+	read   int
+}
+
+// rest reads what follows the bracket that opens an array of that shape.
+func (e *elementReader) rest(shape tensor.Shape) (err error) {
+	var n int64
+	for ; err == nil && e.PeekKind() != ']'; n++ {
+		switch {
+		case e.PeekKind() == 0:
+			err = e.skip()
+		case n == shape[0]:
+			err = fmt.Errorf("got more than the %d entries that shape %v calls for", n, e.tensor.Shape)
+		case len(shape) == 1:
+			err = e.element()
+		default:
+			if err = e.open('[', "an array, as the data is nested"); err == nil {
+				err = e.rest(shape[1:])
+			}
+		}
+	}
+	if err != nil {
+		return err
+	}
+	if n != shape[0] {
+		return fmt.Errorf("got %d entries, want %d for shape %v", n, shape[0], e.tensor.Shape)
+	}
+	_, err = e.ReadToken()
+	return err
+}
+
+func (e *elementReader) element() error {
+	t := e.tensor
+	if kind := e.PeekKind(); kind == '[' || kind == '{' {
+		return fmt.Errorf("element %d: %w, in data that is flat or nested as shape %v", e.read, e.unwanted(accepts(t.Datatype)), t.Shape)
+	}
+	value, err := e.ReadValue()
+	if err == nil {
+		t.Data, err = AppendElement(t.Data, t.Datatype, value)
+	}
+	if err != nil {
+		return fmt.Errorf("element %d: %w", e.read, err)
+	}
+	e.read++
+	return nil
+}

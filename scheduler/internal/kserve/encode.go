@@ -1,0 +1,101 @@
+package kserve
+
+import (
+	"fmt"
+	"strconv"
+
+	"github.com/go-json-experiment/json/jsontext"
+
+	"github.com/nomad-caravan/caravan/internal/tensor"
+)
+
+// EncodeRequest writes a request, with its inputs as binary data or as JSON.
+func EncodeRequest(r Request, binary bool) (Body, error) {
+	b := Body{JSON: fmt.Appendf(nil, `{"parameters":{"binary_data_output":%t,"priority":%d,"timeout":%d},`,
+		r.BinaryOutput, r.Priority, r.Timeout.Microseconds())}
+	b.member("id", r.ID)
+	b.write(`"outputs":[`)
+	for i, o := range r.Outputs {
+		b.separate(i)
+		b.write(`{`)
+		b.member("name", o.Name)
+		b.JSON = fmt.Appendf(b.JSON, `"parameters":{"binary_data":%t}}`, r.WantsBinary(o.Name))
+	}
+	b.write(`],`)
+	err := b.finish("input", r.Inputs, func(string) bool { return binary })
+	return b, err
+}
+
+// EncodeResponse writes a response. It asks binary of each output, by name.
+func EncodeResponse(r Response, binary func(name string) bool) (Body, error) {
+	const textPerByte, textPerTensor = 3, 128
+	size := textPerTensor
+	for _, t := range r.Outputs {
+		if size += textPerTensor; !binary(t.Name) {
+			size += textPerByte * len(t.Data)
+		}
+	}
+	b := Body{JSON: append(make([]byte, 0, size), '{')}
+	b.member("model_name", r.Model)
+	b.member("model_version", r.Version)
+	b.member("id", r.ID)
+	err := b.finish("output", r.Outputs, binary)
+	return b, err
+}
+
+func (b *Body) write(text string) { b.JSON = append(b.JSON, text...) }
+
+func (b *Body) separate(index int) {
+	if index > 0 {
+		b.write(",")
+	}
+}
+
+// member writes a string and a comma, unless the string is empty.
+func (b *Body) member(name, value string) {
+	if value != "" {
+		b.write(`"`)
+		b.write(name)
+		b.write(`":`)
+		b.JSON, _ = jsontext.AppendQuote(b.JSON, value) // Bytes that are not UTF-8 are replaced.
+		b.write(",")
+	}
+}
+
+// finish writes the tensors as the message's last member.
+func (b *Body) finish(role string, tensors []tensor.Tensor, binary func(string) bool) error {
+	b.write(`"`)
+	b.write(role)
+	b.write(`s":[`)
+	for i, t := range tensors {
+		b.separate(i)
+		if err := b.tensor(t, binary(t.Name)); err != nil {
+			return fmt.Errorf("%s %q: %w", role, t.Name, err)
+		}
+	}
+	b.write("]}")
+	return nil
+}
+
+func (b *Body) tensor(t tensor.Tensor, binary bool) (err error) {
+	b.write("{")
+	b.member("name", t.Name)
+	b.member("datatype", t.Datatype.String())
+	b.write(`"shape":[`)
+	for i, d := range t.Shape {
+		b.separate(i)
+		b.JSON = strconv.AppendInt(b.JSON, d, 10)
+	}
+	if binary {
+		b.JSON = fmt.Appendf(b.JSON, `],"parameters":{"binary_data_size":%d}}`, len(t.Data))
+		b.Binary = append(b.Binary, t.Data)
+		return nil
+	}
+	b.write(`],"data":[`)
+	for i, data := 0, t.Data; len(data) > 0 && err == nil; i++ {
+		b.separate(i)
+		b.JSON, data, err = FormatElement(b.JSON, t.Datatype, data)
+	}
+	b.write("]}")
+	return err
+}
