@@ -75,6 +75,17 @@ func (c *Config) Validate() error {
 	return errors.Join(validateSpecs("input", c.Inputs), validateSpecs("output", c.Outputs), validateSpecs("resident", resident))
 }
 
+// IsBuilt reports whether the source is a file from `caravan kernel build`.
+func (c *Config) IsBuilt() bool { return builtFor(c.Source) != "" }
+
+// Backends returns those on which the source can run.
+func (c *Config) Backends() []string {
+	if c.IsBuilt() {
+		return []string{builtFor(c.Source)}
+	}
+	return []string{CPU, CUDA}
+}
+
 // builtFor returns the backend of a kernel that is already built, or "" for source.
 func builtFor(path string) string {
 	return map[string]string{".so": CPU, ".ptx": CUDA, ".cubin": CUDA}[strings.ToLower(filepath.Ext(path))]

@@ -10,6 +10,7 @@ import (
 
 	"github.com/nomad-caravan/caravan/driver/internal/engine"
 	"github.com/nomad-caravan/caravan/driver/internal/kernel/cpu"
+	"github.com/nomad-caravan/caravan/driver/internal/kernel/cuda"
 	"github.com/nomad-caravan/caravan/driver/internal/kernel/program"
 	"github.com/nomad-caravan/caravan/driver/internal/kernel/ring"
 	"github.com/nomad-caravan/caravan/internal/replica"
@@ -43,7 +44,11 @@ func (c *Config) Open(ctx context.Context, host engine.Host) (engine.Engine, err
 		e.loaded.Resident = append(e.loaded.Resident, replica.Resident{Name: r.Name, Bytes: int64(file.Bytes)})
 	}
 
-	if err := c.startOnCPU(ctx, host, plan, e); err != nil {
+	start := c.startOnCPU
+	if backend == CUDA {
+		start = c.startOnGPU
+	}
+	if err := start(ctx, host, plan, e); err != nil {
 		return nil, err
 	}
 	if err := e.Ping(); err != nil {
@@ -95,18 +100,38 @@ func (c *Config) startOnCPU(ctx context.Context, host engine.Host, plan program.
 	return err
 }
 
+func (c *Config) startOnGPU(ctx context.Context, host engine.Host, plan program.Plan, e *kernelEngine) error {
+	card, err := cuda.OpenCard(host.Tools.CUDADriver)
+	if err != nil {
+		return err
+	}
+	plan.Path, err = c.build(ctx, host, plan.Signature, func() (program.Compiler, error) {
+		nvrtc, err := cuda.LoadNVRTC(host.Tools.NVRTC)
+		if err != nil {
+			return nil, err
+		}
+		return nvrtc.ForCard(card.Arch)
+	})
+	if err != nil {
+		return err
+	}
+	k, err := cuda.Start(card, plan, host.GPUs.ShareGiB<<30, e.crash, host.Log)
+	if err != nil {
+		return err
+	}
+	e.running, e.loaded.Lanes = k, k.Lanes
+	e.loaded.Device = &replica.Device{UUID: host.GPUs.UUIDs[0], Name: card.Name, ShareGiB: host.GPUs.ShareGiB}
+	return nil
+}
+
 // build asks for a compiler only if the kernel is not built already, since a node may have none.
 func (c *Config) build(ctx context.Context, host engine.Host, signature program.Signature, newCompiler func() (program.Compiler, error)) (string, error) {
-	if builtFor(c.Source) != "" {
+	if c.IsBuilt() {
 		return c.Source, nil
-	}
-	source, err := program.ReadSource(c.Source, signature)
-	if err != nil {
-		return "", engine.Permanent(fmt.Errorf("kernel.source: %w", err))
 	}
 	compiler, err := newCompiler()
 	if err != nil {
 		return "", err
 	}
-	return source.Build(ctx, compiler, host.CacheDir, host.Log)
+	return c.compile(ctx, compiler, signature, host.CacheDir, host.Log)
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 	"runtime"
 	"syscall"
 	"time"
@@ -76,7 +77,12 @@ func (k *Kernel) load(plan program.Plan) (manifest program.Manifest, err error) 
 	if err := program.CheckELF(plan.Path); err != nil {
 		return manifest, err
 	}
-	if k.library, err = purego.Dlopen(plan.Path, purego.RTLD_NOW|purego.RTLD_LOCAL); err != nil {
+	// The loader would look for a bare name in the system's folders.
+	path, err := filepath.Abs(plan.Path)
+	if err != nil {
+		return manifest, err
+	}
+	if k.library, err = purego.Dlopen(path, purego.RTLD_NOW|purego.RTLD_LOCAL); err != nil {
 		return manifest, err
 	}
 	var symbols [3]uintptr

@@ -94,4 +94,7 @@ struct Options {
 //   CARAVAN_KERNEL(search, .whole_card = true, .block_scratch = 4096);
 #define CARAVAN_KERNEL(function, ...)                                                  \
   __device__ inline void caravan_run(const caravan::Batch& batch) { function(batch); } \
-  constexpr caravan::Options caravan_options { __VA_ARGS__ }
+  constexpr caravan::Options caravan_options{__VA_ARGS__};                             \
+  static_assert(caravan_options.block_threads % 32 == 0 &&                             \
+                    unsigned(caravan_options.block_threads - 1) < 1024,                \
+                "block_threads: want a multiple of 32, from 32 to 1024")

@@ -20,7 +20,7 @@ inline uint64_t now_ns() {
   return now.tv_sec * 1'000'000'000ull + now.tv_nsec;
 }
 
-inline void back_off(unsigned) {
+inline void back_off(uint64_t) {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)

@@ -3,9 +3,9 @@
 
 namespace caravan::detail {
 
-// A busy lane never sleeps, and an idle one spares the bus and the power.
-__device__ inline void back_off(unsigned polls) {
-  if (polls > 64) __nanosleep(500);
+// A busy lane never sleeps, and an idle one leaves the bus to those that work.
+__device__ inline void back_off(uint64_t polls) {
+  if (polls > 64) __nanosleep(polls > 4096 ? 20'000 : 200);
 }
 
 class Waiter {
@@ -14,7 +14,7 @@ class Waiter {
   __device__ void rest(uint64_t) { back_off(polls_++); }
 
  private:
-  unsigned polls_ = 0;
+  uint64_t polls_ = 0;
 };
 
 __device__ inline void publish(Lane& lane, int slot, uint32_t receipt) { store_release(lane.receipt[slot], receipt); }

@@ -5,10 +5,6 @@
 #include <caravan/ring.h>
 #include <caravan/wait.h>
 
-static_assert(caravan_options.block_threads % 32 == 0 && caravan_options.block_threads >= 32 &&
-                  caravan_options.block_threads <= 1024,
-              "block_threads: want a multiple of 32, from 32 to 1024");
-
 namespace caravan::detail {
 
 constexpr bool whole_card = CARAVAN_CUDA && caravan_options.whole_card;
@@ -121,7 +117,7 @@ __device__ inline void run_slot(Batch& batch, char* slot) {
 #define CARAVAN_PLACE_INPUT(name, ...) end = place(batch.in.name, end, batch.rows);
   CARAVAN_INPUTS(CARAVAN_PLACE_INPUT)
   char* const outputs = end;
-#define CARAVAN_PLACE_OUTPUT(name, ...)            \
+#define CARAVAN_PLACE_OUTPUT(name, ...)         \
   end = place(batch.out.name, end, batch.rows); \
   clear(batch, batch.out.name);
   CARAVAN_OUTPUTS(CARAVAN_PLACE_OUTPUT)
@@ -182,7 +178,7 @@ __device__ inline void caravan::Batch::sync() const {
       const unsigned long long everyone = (atomicAdd(&team_->arrivals, 1ull) / blocks + 1) * blocks;
       // A volatile read and one fence: an acquiring read would empty the SM's
       // cache on every poll, under a block that is still working.
-      for (unsigned polls = 0; *static_cast<volatile unsigned long long*>(&team_->arrivals) < everyone; polls++)
+      for (uint64_t polls = 0; *static_cast<volatile unsigned long long*>(&team_->arrivals) < everyone; polls++)
         detail::back_off(polls);
       __threadfence();
     }

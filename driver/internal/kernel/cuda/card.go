@@ -1,0 +1,75 @@
+package cuda
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+
+	"golang.org/x/sys/unix"
+)
+
+// Card is the first GPU in CUDA_VISIBLE_DEVICES.
+type Card struct {
+	Name string
+	// Arch is the compute capability, as 90 for sm_90.
+	Arch int
+	SMs  int
+	// Timeout says that the driver ends kernels that run for long, as it does on
+	// a card that drives a display.
+	Timeout bool
+	// MPS says that this process reached an MPS daemon.
+	MPS bool
+
+	driver *driver
+	device int32
+}
+
+// OpenCard loads the driver library, and checks that the card can keep a kernel resident.
+func OpenCard(library string) (*Card, error) {
+	d, err := loadDriver(library)
+	if err != nil {
+		return nil, err
+	}
+	c := &Card{driver: d}
+	if err := d.Init(0); err != nil {
+		return nil, fmt.Errorf("open the GPU: %w", err)
+	}
+	if err := d.DeviceGet(&c.device, 0); err != nil {
+		return nil, fmt.Errorf("open the GPU: %w", err)
+	}
+
+	var name [256]byte
+	err = d.DeviceName(&name[0], int32(len(name)), c.device)
+	attribute := func(id int32) int {
+		var value int32
+		err = errors.Join(err, d.DeviceAttribute(&value, id, c.device))
+		return int(value)
+	}
+	c.Name, c.Arch = unix.ByteSliceToString(name[:]), 10*attribute(attributeMajor)+attribute(attributeMinor)
+	c.SMs, c.Timeout = attribute(attributeSMs), attribute(attributeTimeout) != 0
+	if able := attribute(attributeCooperative) != 0 && attribute(attributeMapsHost) != 0; err == nil && !able {
+		err = fmt.Errorf("%s cannot keep a kernel resident: it lacks cooperative launches or mapped host memory", c.Name)
+	}
+	var mps int32
+	c.MPS = d.DeviceAttribute(&mps, attributeMPS, c.device) == nil && mps != 0 // Older drivers lack the attribute.
+	return c, err
+}
+
+// use runs work with the card's context current, which is a matter of the thread.
+// Releasing the context frees all that was allocated in it, but would wait for
+// ever behind a kernel that hangs; so after a failure the end of the process does it.
+func (c *Card) use(work func() error) error {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	var context handle
+	if err := c.driver.ContextRetain(&context, c.device); err != nil {
+		return err
+	}
+	if err := c.driver.ContextSet(context); err != nil {
+		return err
+	}
+	if err := work(); err != nil {
+		return err
+	}
+	return c.driver.ContextRelease(c.device)
+}

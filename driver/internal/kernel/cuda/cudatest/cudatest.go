@@ -1,0 +1,76 @@
+// Package cudatest builds a test double of NVIDIA's driver library and of NVRTC.
+// It runs a kernel's real device loop with a host thread for every thread of two
+// blocks, so a missing barrier gives wrong answers or hangs, as on a card.
+package cudatest
+
+import (
+	"embed"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"testing"
+
+	"github.com/ebitengine/purego"
+
+	"github.com/nomad-caravan/caravan/driver/internal/engine"
+)
+
+//go:embed double
+var sources embed.FS
+
+// Double is one card. Each has state of its own, so a fault spoils no other test.
+type Double struct {
+	// Tools name the double as both the driver and NVRTC, and the real C++ compiler.
+	Tools engine.Tools
+
+	// SetTimeout makes it a card whose driver ends long kernels.
+	SetTimeout func(on bool)
+	// RunningBlocks is 0 while no kernel is on the card.
+	RunningBlocks func() int32
+	Launches      func() int32
+	// Calls counts all that need a context, but for queries of the stream.
+	Calls func() int32
+}
+
+// Library is a built double, from which cards are made.
+type Library struct{ path, compiler string }
+
+// Build compiles the double into dir, which it needs for as long as it is used.
+func Build(dir string) (Library, error) {
+	if err := os.CopyFS(dir, sources); err != nil {
+		return Library{}, err
+	}
+	l := Library{path: filepath.Join(dir, "libdouble.so"), compiler: engine.FindTools(engine.Tools{}).Compiler}
+	cmd := exec.Command(l.compiler, "-std=c++20", "-shared", "-fPIC", "-pthread", "-o", l.path, "driver.cc", "nvrtc.cc", "-ldl",
+		fmt.Sprintf("-DCOMPILER=%q", l.compiler), fmt.Sprintf("-DDOUBLE_DIR=%q", filepath.Join(dir, "double")))
+	cmd.Dir = filepath.Join(dir, "double")
+	if output, err := cmd.CombinedOutput(); err != nil {
+		return Library{}, fmt.Errorf("build the CUDA double: %w\n%s", err, output)
+	}
+	return l, nil
+}
+
+// NewCard loads a copy of the library. Its folder will do as an LD_LIBRARY_PATH.
+func (l Library) NewCard(tb testing.TB) *Double {
+	tb.Helper()
+	path := filepath.Join(tb.TempDir(), "libcuda.so.1")
+	data, err := os.ReadFile(l.path)
+	if err == nil {
+		err = errors.Join(os.WriteFile(path, data, 0o755), os.Symlink(path, filepath.Join(filepath.Dir(path), "libnvrtc.so")))
+	}
+	if err != nil {
+		tb.Fatal(err)
+	}
+	library, err := purego.Dlopen(path, purego.RTLD_NOW|purego.RTLD_LOCAL)
+	if err != nil {
+		tb.Fatal(err)
+	}
+	d := &Double{Tools: engine.Tools{Compiler: l.compiler, CUDADriver: path, NVRTC: path}}
+	purego.RegisterLibFunc(&d.SetTimeout, library, "double_set_timeout")
+	purego.RegisterLibFunc(&d.RunningBlocks, library, "double_running")
+	purego.RegisterLibFunc(&d.Launches, library, "double_launches")
+	purego.RegisterLibFunc(&d.Calls, library, "double_other_calls")
+	return d
+}

@@ -1,0 +1,81 @@
+package cuda
+
+import (
+	"errors"
+	"fmt"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// handle is a context, a module, a function or a stream.
+type handle uintptr
+
+// driver is the part of libcuda that Caravan calls. The library still exports
+// the old forms of the _v2 functions, so a missing suffix would bind silently.
+type driver struct {
+	ErrorName func(code int32, name **byte) int32 `symbol:"cuGetErrorName"`
+	Init      func(flags uint32) error            `symbol:"cuInit"`
+
+	DeviceGet       func(device *int32, ordinal int32) error          `symbol:"cuDeviceGet"`
+	DeviceName      func(name *byte, length, device int32) error      `symbol:"cuDeviceGetName"`
+	DeviceAttribute func(value *int32, attribute, device int32) error `symbol:"cuDeviceGetAttribute"`
+	ContextRetain   func(context *handle, device int32) error         `symbol:"cuDevicePrimaryCtxRetain"`
+	ContextRelease  func(device int32) error                          `symbol:"cuDevicePrimaryCtxRelease_v2"`
+	ContextSet      func(context handle) error                        `symbol:"cuCtxSetCurrent"`
+	Synchronize     func() error                                      `symbol:"cuCtxSynchronize"`
+
+	ModuleLoad     func(module *handle, image *byte) error                                   `symbol:"cuModuleLoadData"`
+	ModuleFunction func(function *handle, module handle, name string) error                  `symbol:"cuModuleGetFunction"`
+	ModuleGlobal   func(address, bytes *uintptr, module handle, name string) error           `symbol:"cuModuleGetGlobal_v2"`
+	Occupancy      func(blocks *int32, function handle, threads int32, shared uintptr) error `symbol:"cuOccupancyMaxActiveBlocksPerMultiprocessor"`
+
+	MemoryInfo  func(free, total *uintptr) error                         `symbol:"cuMemGetInfo_v2"`
+	Alloc       func(address *uintptr, bytes uintptr) error              `symbol:"cuMemAlloc_v2"`
+	Fill        func(address uintptr, value uint8, bytes uintptr) error  `symbol:"cuMemsetD8_v2"`
+	Upload      func(to uintptr, from *byte, bytes uintptr) error        `symbol:"cuMemcpyHtoD_v2"`
+	Download    func(to unsafe.Pointer, from, bytes uintptr) error       `symbol:"cuMemcpyDtoH_v2"`
+	HostAlloc   func(memory **byte, bytes uintptr, flags uint32) error   `symbol:"cuMemHostAlloc"`
+	HostAddress func(address *uintptr, memory *byte, flags uint32) error `symbol:"cuMemHostGetDevicePointer_v2"`
+
+	StreamCreate func(stream *handle, flags uint32) error `symbol:"cuStreamCreate"`
+	StreamQuery  func(stream handle) error                `symbol:"cuStreamQuery"`
+	StreamWait   func(stream handle) error                `symbol:"cuStreamSynchronize"`
+
+	Launch            func(function handle, gridX, gridY, gridZ, blockX, blockY, blockZ, shared uint32, stream handle, params, extra *unsafe.Pointer) error `symbol:"cuLaunchKernel"`
+	LaunchCooperative func(function handle, gridX, gridY, gridZ, blockX, blockY, blockZ, shared uint32, stream handle, params *unsafe.Pointer) error        `symbol:"cuLaunchCooperativeKernel"`
+}
+
+// Values from cuda.h.
+const (
+	errorNotReady = 600
+
+	attributeSMs         = 16
+	attributeTimeout     = 17
+	attributeMapsHost    = 19
+	attributeMajor       = 75
+	attributeMinor       = 76
+	attributeCooperative = 95
+	attributeMPS         = 133
+
+	hostAllocMapped   = 2
+	streamNonBlocking = 1
+)
+
+func loadDriver(path string) (*driver, error) {
+	if path == "" {
+		return nil, errors.New("found no libcuda.so.1: install NVIDIA's driver, or name the library in the driver plugin's config")
+	}
+	d := new(driver)
+	err := bind(path, d, func(code int32) string {
+		var name *byte
+		if d.ErrorName(code, &name) != 0 {
+			return "unknown error"
+		}
+		return unix.BytePtrToString(name)
+	})
+	if err != nil {
+		return nil, fmt.Errorf("load the CUDA driver: %w", err)
+	}
+	return d, nil
+}
