@@ -1,0 +1,103 @@
+package author
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strconv"
+	"strings"
+
+	"github.com/google/renameio/v2"
+	"github.com/spf13/cobra"
+
+	"github.com/nomad-caravan/caravan/driver/internal/engine"
+	"github.com/nomad-caravan/caravan/driver/internal/kernel"
+	"github.com/nomad-caravan/caravan/driver/internal/kernel/cpu"
+	"github.com/nomad-caravan/caravan/driver/internal/kernel/cuda"
+	"github.com/nomad-caravan/caravan/driver/internal/kernel/program"
+)
+
+func buildCommand() *cobra.Command {
+	var (
+		task         taskFlags
+		output, arch string
+	)
+	cmd := &cobra.Command{
+		Use:   "build [JOBSPEC] -o FILE",
+		Short: "Build a .ptx, .cubin or .so for nodes that have no compiler",
+		Long: `Build a kernel for the tensors in its jobspec. The output's extension chooses what to build:
+
+  .ptx    for --arch and every later GPU; by default the oldest that NVRTC knows
+  .cubin  for exactly --arch, such as sm_90
+  .so     for the CPU --arch, such as native; by default x86-64-v3 or armv8-a`,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			compiler, err := newCompiler(cmd.Context(), filepath.Ext(output), arch)
+			if err != nil {
+				return err
+			}
+			t, err := task.read(args)
+			if err != nil {
+				return err
+			}
+			// Once the jobspec names the built file, its source is the one beside it.
+			if t.Kernel.IsBuilt() {
+				t.Kernel.Source = strings.TrimSuffix(t.Kernel.Source, filepath.Ext(t.Kernel.Source)) + ".cu"
+			}
+			built, err := compile(cmd, &t.Kernel, compiler)
+			if err != nil {
+				return err
+			}
+			if err := renameio.WriteFile(output, built, 0o644); err != nil {
+				return err
+			}
+			_, err = fmt.Fprintf(cmd.OutOrStdout(), "Wrote %s.\n", output)
+			return err
+		},
+	}
+	task.addTo(cmd)
+	cmd.Flags().StringVarP(&output, "output", "o", "", "the `FILE` to write")
+	cmd.Flags().StringVar(&arch, "arch", "", "the GPU or the processor to build for")
+	return cmd
+}
+
+func newCompiler(ctx context.Context, extension, arch string) (program.Compiler, error) {
+	tools := engine.FindTools(engine.Tools{})
+	switch extension {
+	case ".so":
+		portable := map[string]string{"amd64": "x86-64-v3", "arm64": "armv8-a"}[runtime.GOARCH]
+		return cpu.NewCompiler(ctx, tools.Compiler, cmp.Or(arch, portable))
+	case ".ptx", ".cubin":
+	default:
+		return nil, errors.New("want -o FILE, ending in .ptx, .cubin or .so")
+	}
+
+	nvrtc, err := cuda.LoadNVRTC(tools.NVRTC)
+	if err != nil {
+		return nil, err
+	}
+	if arch == "" && extension == ".ptx" {
+		return nvrtc.Compiler(nvrtc.Archs[0], true)
+	}
+	number, err := strconv.Atoi(strings.NewReplacer("sm_", "", "compute_", "", ".", "").Replace(strings.ToLower(arch)))
+	if err != nil {
+		return nil, fmt.Errorf("--arch: got %q, want the GPU's compute capability, such as sm_90", arch)
+	}
+	return nvrtc.Compiler(number, extension == ".ptx")
+}
+
+func compile(cmd *cobra.Command, config *kernel.Config, compiler program.Compiler) ([]byte, error) {
+	dir, err := os.MkdirTemp("", "caravan-kernel-")
+	if err != nil {
+		return nil, err
+	}
+	defer os.RemoveAll(dir)
+	path, err := config.Compile(cmd.Context(), compiler, dir, compilerLog(cmd))
+	if err != nil {
+		return nil, err
+	}
+	return os.ReadFile(path)
+}

@@ -1,0 +1,169 @@
+package author
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"slices"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/nomad-caravan/caravan/driver/internal/engine"
+	"github.com/nomad-caravan/caravan/driver/internal/jobspec"
+	"github.com/nomad-caravan/caravan/driver/internal/kernel"
+	"github.com/nomad-caravan/caravan/driver/internal/kernel/cuda"
+	"github.com/nomad-caravan/caravan/internal/tensor"
+)
+
+type check struct {
+	task    taskFlags
+	inputs  []string
+	timeout time.Duration
+	// backend and dir are set for a child, which checks one backend.
+	backend, dir string
+}
+
+func checkCommand() *cobra.Command {
+	var c check
+	cmd := &cobra.Command{
+		Use:   "check [JOBSPEC]",
+		Short: "Compile a kernel for both backends and run it on sample input",
+		Long: `Compile a kernel for both backends, and run it on the CPU and on this machine's
+GPU, if it has one. The kernel runs as you, outside any sandbox.`,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			task, err := c.task.read(args)
+			if err != nil {
+				return err
+			}
+			inputs, err := sample(task, c.inputs)
+			if err != nil {
+				return err
+			}
+			if c.backend != "" {
+				return c.checkBackend(cmd, task, inputs)
+			}
+			show(cmd.OutOrStdout(), inputs)
+			return c.checkInChildren(cmd, task.Kernel.Backends())
+		},
+	}
+	c.task.addTo(cmd)
+	cmd.Flags().StringArrayVar(&c.inputs, "input", nil, "an input's rows, as `NAME=FILE.npy` (default: small whole numbers)")
+	cmd.Flags().DurationVar(&c.timeout, "timeout", 10*time.Second, "how long a batch may take")
+	cmd.Flags().StringVar(&c.backend, "child-backend", "", "")
+	cmd.Flags().StringVar(&c.dir, "child-dir", "", "")
+	cmd.Flags().Lookup("child-backend").Hidden, cmd.Flags().Lookup("child-dir").Hidden = true, true
+	return cmd
+}
+
+// checkInChildren gives each backend a process, which a kernel may well crash.
+func (c *check) checkInChildren(cmd *cobra.Command, backends []string) error {
+	self, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	dir, err := os.MkdirTemp("", "caravan-kernel-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	for _, backend := range backends {
+		child := exec.CommandContext(cmd.Context(), self, slices.Concat(os.Args[1:], []string{"--child-backend", backend, "--child-dir", dir})...)
+		child.Stdout, child.Stderr = cmd.OutOrStdout(), cmd.ErrOrStderr()
+		err := child.Run()
+		if exit, ok := errors.AsType[*exec.ExitError](err); ok && !exit.Exited() {
+			return fmt.Errorf("the kernel crashed on the %s backend (%w)", backend, err)
+		} else if ok {
+			return fmt.Errorf("the check failed on the %s backend", backend)
+		} else if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *check) checkBackend(cmd *cobra.Command, task jobspec.Task, inputs []tensor.Tensor) error {
+	out := cmd.OutOrStdout()
+	host := engine.Host{Cores: 1, MaxRows: task.Batching.MaxRows, CacheDir: c.dir, Tools: engine.FindTools(engine.Tools{}), Log: compilerLog(cmd)}
+	task.Kernel.Backend = c.backend
+	if c.backend == kernel.CUDA {
+		card, err := cuda.OpenCard(host.Tools.CUDADriver)
+		if err != nil {
+			return compileOnly(cmd, &task.Kernel, host.Tools)
+		}
+		host.GPUs.UUIDs = []string{card.Name}
+	}
+	e, err := task.Kernel.Open(cmd.Context(), host)
+	if err != nil {
+		return err
+	}
+	outputs, busy, err := c.run(cmd.Context(), e, inputs)
+	if err != nil {
+		return err
+	}
+	fmt.Fprintf(out, "\n%s: ran %d rows in %v\n", c.backend, inputs[0].Rows(), busy)
+	show(out, outputs)
+	if err := c.compareWithLastRowAlone(cmd.Context(), out, e, inputs, outputs); err != nil {
+		return err
+	}
+	return e.Close()
+}
+
+func compileOnly(cmd *cobra.Command, config *kernel.Config, tools engine.Tools) error {
+	outcome := "not checked: found no GPU, and no libnvrtc.so on LD_LIBRARY_PATH or in the system's folders"
+	if config.IsBuilt() {
+		outcome = "not checked: found no GPU"
+	} else if tools.NVRTC != "" {
+		compiler, err := newCompiler(cmd.Context(), ".ptx", "")
+		if err == nil {
+			_, err = compile(cmd, config, compiler)
+		}
+		if err != nil {
+			return err
+		}
+		outcome = "compiled, but not run: found no GPU"
+	}
+	_, err := fmt.Fprintf(cmd.OutOrStdout(), "\n%s: %s\n", kernel.CUDA, outcome)
+	return err
+}
+
+// run gives up on a batch that hangs. The end of the process then stops it.
+func (c *check) run(ctx context.Context, e engine.Engine, inputs []tensor.Tensor) ([]tensor.Tensor, time.Duration, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, c.timeout, fmt.Errorf("the kernel did not finish a batch in %v", c.timeout))
+	defer cancel()
+	var (
+		outputs []tensor.Tensor
+		busy    time.Duration
+		done    = make(chan error, 1)
+	)
+	go func() {
+		var err error
+		outputs, busy, err = e.Run(inputs)
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		return outputs, busy, err
+	case <-ctx.Done():
+		return nil, 0, context.Cause(ctx)
+	}
+}
+
+// compareWithLastRowAlone finds the commonest mistake in indexing, which shows
+// only once strangers' requests share a batch.
+func (c *check) compareWithLastRowAlone(ctx context.Context, out io.Writer, e engine.Engine, inputs, outputs []tensor.Tensor) error {
+	alone, _, err := c.run(ctx, e, lastRow(inputs))
+	if err != nil {
+		return err
+	}
+	for i, together := range lastRow(outputs) {
+		if !slices.Equal(together.Data, alone[i].Data) {
+			fmt.Fprintf(out, "  Warning: the last row differs when it runs alone, so a client's answer would depend on its batch:\n")
+			show(out, alone[i:i+1])
+		}
+	}
+	return nil
+}
