@@ -1,7 +1,55 @@
-// Package scheduler is one of the parts of the caravan binary.
+// Package scheduler queues and batches requests, and routes them to the replicas
+// that Nomad and Consul list. This package is the wiring and the configuration:
+// the decisions are in batch and internal/model, and the I/O around them in
+// internal/gateway, internal/dispatch and internal/discovery.
 package scheduler
 
-import "github.com/spf13/cobra"
+import (
+	"fmt"
+	"net"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/spf13/cobra"
+
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/cli"
+)
 
 // Commands returns this part of the command line.
-func Commands() []*cobra.Command { return nil }
+func Commands() []*cobra.Command {
+	return []*cobra.Command{command(), cli.Status(), cli.Request()}
+}
+
+func command() *cobra.Command {
+	var path, listen string
+	cmd := &cobra.Command{
+		Use:   "scheduler",
+		Short: "Serve the models that Nomad runs, over KServe v2",
+		Long: `Serve the models that Nomad runs, over KServe v2 (HTTP and gRPC on one port).
+
+Replicas are the services that have the tag "caravan": in Nomad, at NOMAD_ADDR,
+and in Consul if CONSUL_HTTP_ADDR or the config file names one.`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			c, err := loadConfig(path)
+			if err != nil {
+				return err
+			}
+			if cmd.Flags().Changed("listen") {
+				if err := c.Listen.UnmarshalText([]byte(listen)); err != nil {
+					return fmt.Errorf("--listen: %w", err)
+				}
+			}
+			listener, err := net.Listen("tcp", string(c.Listen))
+			if err != nil {
+				return fmt.Errorf("%w; choose another address with --listen", err)
+			}
+			defer listener.Close()
+			log := hclog.New(&hclog.LoggerOptions{Name: "scheduler", Level: hclog.LevelFromString(string(c.LogLevel)), Output: cmd.ErrOrStderr()})
+			return serve(cmd.Context(), c, listener, log)
+		},
+	}
+	cmd.Flags().StringVar(&path, "config", "", "an HCL config `FILE`")
+	cmd.Flags().StringVar(&listen, "listen", api.DefaultAddr, "the `ADDR` to listen on, overruling the config file")
+	return cmd
+}

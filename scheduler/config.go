@@ -1,0 +1,163 @@
+package scheduler
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+)
+
+// config is the scheduler's configuration. A key has the same name in the file
+// as in /api/v1/config.
+type config struct {
+	Listen       address  `json:"listen"`
+	Namespace    string   `json:"namespace"`
+	LogLevel     logLevel `json:"log_level"`
+	DrainTimeout duration `json:"drain_timeout"`
+
+	Queue struct {
+		MaxRequests count    `json:"max_requests"`
+		MaxBytes    size     `json:"max_bytes"`
+		Aging       duration `json:"aging"`
+		ReplicaWait duration `json:"replica_wait"`
+	} `json:"queue"`
+	Requests struct {
+		Timeout         timeout `json:"timeout"`
+		StallTimeout    timeout `json:"stall_timeout"`
+		MaxBytes        size    `json:"max_bytes"`
+		MaxReadingBytes size    `json:"max_reading_bytes"`
+	} `json:"requests"`
+	Nomad  source `json:"nomad"`
+	Consul source `json:"consul"`
+}
+
+type source struct {
+	Enabled bool `json:"enabled"`
+	// Address may hold a password, so it is not shown.
+	Address string `json:"-"`
+}
+
+func defaultConfig() config {
+	c := config{Listen: api.DefaultAddr, Namespace: nomad.DefaultNamespace, LogLevel: "info", DrainTimeout: duration{25 * time.Second}}
+	if namespace := os.Getenv("NOMAD_NAMESPACE"); namespace != nomad.AllNamespacesNamespace {
+		c.Namespace = cmp.Or(namespace, c.Namespace)
+	}
+	c.Queue.MaxRequests, c.Queue.MaxBytes = 1024, 256*humanize.MiByte
+	c.Queue.Aging.Duration, c.Queue.ReplicaWait.Duration = 5*time.Second, 30*time.Second
+	c.Requests.Timeout.Duration, c.Requests.StallTimeout.Duration = time.Minute, 10*time.Second
+	c.Requests.MaxBytes, c.Requests.MaxReadingBytes = 64*humanize.MiByte, 512*humanize.MiByte
+	c.Nomad.Enabled, c.Consul.Enabled = true, true
+	return c
+}
+
+// loadConfig returns the defaults, as the file at path changes them if there is one.
+func loadConfig(path string) (config, error) {
+	c := defaultConfig()
+	if path == "" {
+		return c, nil
+	}
+	err := decodeFile(path, keys{
+		"listen": &c.Listen, "namespace": &c.Namespace, "log_level": &c.LogLevel, "drain_timeout": &c.DrainTimeout,
+		"queue": keys{
+			"max_requests": &c.Queue.MaxRequests, "max_bytes": &c.Queue.MaxBytes, "aging": &c.Queue.Aging, "replica_wait": &c.Queue.ReplicaWait,
+		},
+		"requests": keys{
+			"timeout": &c.Requests.Timeout, "stall_timeout": &c.Requests.StallTimeout,
+			"max_bytes": &c.Requests.MaxBytes, "max_reading_bytes": &c.Requests.MaxReadingBytes,
+		},
+		"nomad":  keys{"enabled": &c.Nomad.Enabled, "address": &c.Nomad.Address},
+		"consul": keys{"enabled": &c.Consul.Enabled, "address": &c.Consul.Address},
+	})
+	switch {
+	case err != nil:
+		return c, err
+	case c.Queue.MaxBytes > replica.MaxBatchBytes: // A whole queue may go as one batch.
+		err = fmt.Errorf("queue.max_bytes: got %v, want at most %v", c.Queue.MaxBytes, size(replica.MaxBatchBytes))
+	case c.Requests.MaxBytes > c.Requests.MaxReadingBytes:
+		err = fmt.Errorf("requests.max_bytes: got %v, want at most max_reading_bytes, which is %v", c.Requests.MaxBytes, c.Requests.MaxReadingBytes)
+	case c.Namespace == "" || strings.ContainsAny(c.Namespace, "*@ "):
+		err = fmt.Errorf("namespace: got %q, want the name of one Nomad namespace", c.Namespace)
+	default:
+		return c, nil
+	}
+	return c, fmt.Errorf("%s: %w", path, err)
+}
+
+// address is a host and port to listen on.
+type address string
+
+func (a *address) UnmarshalText(text []byte) error {
+	_, port, err := net.SplitHostPort(string(text))
+	if _, bad := strconv.ParseUint(port, 10, 16); errors.Join(err, bad) != nil {
+		return fmt.Errorf("got %q, want a host and port such as %s", text, api.DefaultAddr)
+	}
+	*a = address(text)
+	return nil
+}
+
+type logLevel string
+
+func (l *logLevel) UnmarshalText(text []byte) error {
+	levels := []logLevel{"debug", "info", "warn", "error"}
+	if *l = logLevel(strings.ToLower(string(text))); !slices.Contains(levels, *l) {
+		return fmt.Errorf("got %q, want one of %v", text, levels)
+	}
+	return nil
+}
+
+type duration struct{ time.Duration }
+
+func (d duration) MarshalText() ([]byte, error) { return []byte(d.String()), nil }
+
+func (d *duration) UnmarshalText(text []byte) (err error) {
+	if d.Duration, err = time.ParseDuration(string(text)); err != nil || d.Duration < 0 {
+		return fmt.Errorf(`got %q, want a time with its unit, such as "250ms" or "30s"`, text)
+	}
+	return nil
+}
+
+// timeout is a duration above zero.
+type timeout struct{ duration }
+
+func (t *timeout) UnmarshalText(text []byte) error {
+	err := t.duration.UnmarshalText(text)
+	if err == nil && t.Duration == 0 {
+		return fmt.Errorf("got %q, want a time above zero", text)
+	}
+	return err
+}
+
+type count int
+
+func (c *count) UnmarshalText(text []byte) error {
+	n, err := strconv.Atoi(string(text))
+	if *c = count(n); err != nil || n < 1 {
+		return fmt.Errorf("got %q, want a whole number, 1 or more", text)
+	}
+	return nil
+}
+
+// size is a number of bytes.
+type size int
+
+func (s size) String() string { return humanize.IBytes(uint64(s)) }
+
+func (s *size) UnmarshalText(text []byte) error {
+	n, err := humanize.ParseBytes(string(text))
+	// The library would read "1,5 MiB" as 15.
+	if *s = size(n); err != nil || *s < 1 || slices.Contains(text, ',') {
+		return fmt.Errorf(`got %q, want a size such as "64MiB", or a number of bytes`, text)
+	}
+	return nil
+}

@@ -1,0 +1,81 @@
+package scheduler
+
+import (
+	"encoding"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/hashicorp/hcl/v2"
+	"github.com/hashicorp/hcl/v2/gohcl"
+	"github.com/hashicorp/hcl/v2/hclsyntax"
+)
+
+// keys says where each key of an HCL body goes: to a pointer, or for a block, to
+// more keys. Unlike gohcl's tags it keeps defaults within blocks, and lets a
+// value check itself and be refused with its line.
+type keys map[string]any
+
+func decodeFile(path string, into keys) error {
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return fmt.Errorf("read the config: %w", err)
+	}
+	file, diagnostics := hclsyntax.ParseConfig(text, path, hcl.InitialPos)
+	if diagnostics.HasErrors() {
+		return diagnostics[0]
+	}
+	return into.decode(file.Body)
+}
+
+func (k keys) decode(body hcl.Body) error {
+	content, diagnostics := body.Content(k.schema())
+	if diagnostics.HasErrors() {
+		return diagnostics[0]
+	}
+	var errs []error
+	for _, name := range slices.Sorted(maps.Keys(content.Attributes)) {
+		errs = append(errs, decodeValue(content.Attributes[name], k[name]))
+	}
+	seen := map[string]bool{}
+	for _, block := range content.Blocks {
+		if seen[block.Type] {
+			return fmt.Errorf("%v: got a second %s block, want at most one", block.DefRange, block.Type)
+		}
+		seen[block.Type] = true
+		errs = append(errs, k[block.Type].(keys).decode(block.Body))
+	}
+	return errors.Join(errs...)
+}
+
+func (k keys) schema() *hcl.BodySchema {
+	var schema hcl.BodySchema
+	for _, name := range slices.Sorted(maps.Keys(k)) {
+		if _, isBlock := k[name].(keys); isBlock {
+			schema.Blocks = append(schema.Blocks, hcl.BlockHeaderSchema{Type: name})
+		} else {
+			schema.Attributes = append(schema.Attributes, hcl.AttributeSchema{Name: name})
+		}
+	}
+	return &schema
+}
+
+func decodeValue(a *hcl.Attribute, into any) error {
+	var text string
+	checked, isChecked := into.(encoding.TextUnmarshaler)
+	if isChecked {
+		into = &text
+	}
+	if diagnostics := gohcl.DecodeExpression(a.Expr, nil, into); diagnostics.HasErrors() {
+		return diagnostics[0]
+	}
+	if isChecked {
+		if err := checked.UnmarshalText([]byte(strings.TrimSpace(text))); err != nil {
+			return fmt.Errorf("%v: %s: %w", a.Expr.Range(), a.Name, err)
+		}
+	}
+	return nil
+}

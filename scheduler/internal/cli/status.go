@@ -1,0 +1,120 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/internal/tensor"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+)
+
+// Status returns the command `caravan status`.
+func Status() *cobra.Command {
+	var wait, asJSON bool
+	var timeout time.Duration
+	cmd := &cobra.Command{
+		Use:   "status [MODEL]",
+		Short: "Show the scheduler's models, replicas, queues and GPUs",
+		Long: `Show the models, replicas, queues and GPUs of the scheduler at CARAVAN_ADDR.
+
+With --wait, first wait until the model, or every model, has a ready replica and
+no rolling update under way. That fails if Nomad's deployment of the job does.`,
+		Args: cobra.MaximumNArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			client, name := api.NewClient(), strings.Join(args, "")
+			defer client.Close()
+			if wait {
+				if err := waitUntilServing(cmd.Context(), client, name, timeout, cmd.ErrOrStderr()); err != nil {
+					return err
+				}
+			}
+			status, err := fetchStatus(cmd.Context(), client, name)
+			switch {
+			case err != nil:
+				return err
+			case asJSON:
+				return printJSON(cmd.OutOrStdout(), status)
+			}
+			return printStatus(cmd.OutOrStdout(), status, name != "")
+		},
+	}
+	cmd.Flags().BoolVar(&wait, "wait", false, "wait until the model is ready, and fail if its roll fails")
+	cmd.Flags().DurationVar(&timeout, "timeout", 15*time.Minute, "the longest that --wait waits")
+	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	return cmd
+}
+
+func fetchStatus(ctx context.Context, client *api.Client, name string) (status api.Status, err error) {
+	err = client.Call(ctx, http.MethodGet, "/api/v1/status?model="+url.QueryEscape(name), nil, &status)
+	return status, err
+}
+
+func printStatus(w io.Writer, status api.Status, withTensors bool) error {
+	t := newTable(w)
+	for _, s := range status.Sources {
+		if s.Error != "" {
+			t.row("Discovery through " + s.Name + " is failing: " + s.Error)
+			t.row()
+		}
+	}
+	if len(status.Models) == 0 {
+		t.row(`No models. Run a job whose service has the tag "caravan".`)
+		return t.Flush()
+	}
+
+	t.row("MODEL", "READY", "WAITING", "RUNNING", "PREEMPTED", "POLICY", "MAX ROWS", "MAX WAIT")
+	for _, m := range status.Models {
+		batching := []any{"", "", ""}
+		if b := m.Batching; b.MaxRows > 0 {
+			batching = []any{b.Policy, b.MaxRows, b.MaxWait}
+		}
+		ready := fmt.Sprintf("%d/%d", m.Count(api.Ready), len(m.Replicas))
+		t.row(append([]any{m.Name, ready, m.Queue.Waiting, m.Queue.Running, m.Queue.Preempted}, batching...)...)
+	}
+	t.row()
+	t.row("REPLICA", "MODEL", "STATE", "NODE", "ADDRESS", "ENGINE", "GPU", "LANES", "BATCHES", "ERROR")
+	var described *replica.Description
+	for _, m := range status.Models {
+		for _, r := range m.Replicas {
+			node, engine, gpu, lanes := "", "", "", ""
+			if d := r.Description; d != nil {
+				described, node, engine, gpu, lanes = d, d.NodeName, d.Engine+"/"+d.Backend, describeGPU(d.Device), fmt.Sprint(d.Lanes)
+			}
+			t.row(shortID(r.AllocID), m.Name, r.State, node, r.Addr, engine, gpu, lanes, r.Batches, r.Error)
+		}
+	}
+	if withTensors && described != nil {
+		printTensors(t, described)
+	}
+	return t.Flush()
+}
+
+func printTensors(t table, d *replica.Description) {
+	t.row()
+	t.row("TENSOR", "NAME", "DATATYPE", "SHAPE")
+	for _, s := range d.Inputs {
+		t.row("input", s.Name, s.Datatype, d.WholeShape(s, tensor.Varies))
+	}
+	for _, s := range d.Outputs {
+		t.row("output", s.Name, s.Datatype, d.WholeShape(s, tensor.Varies))
+	}
+}
+
+func describeGPU(d *replica.Device) string {
+	if d == nil {
+		return ""
+	}
+	text := strings.TrimSpace(d.Name + " " + d.UUID[:min(len(d.UUID), len("GPU-12345678"))])
+	if d.ShareGiB > 0 {
+		text += fmt.Sprintf(" (%d GiB)", d.ShareGiB)
+	}
+	return text
+}

@@ -1,0 +1,111 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"time"
+
+	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+)
+
+const (
+	pollPeriod = 100 * time.Millisecond
+	// quietFor keeps a short wait from printing anything.
+	quietFor = 2 * time.Second
+)
+
+// waiter waits for a model, or with no name for all of them.
+type waiter struct {
+	client *api.Client
+	name   string
+	// watched holds the rolls that it has seen under way. One that fails may be
+	// followed at once by Nomad's revert, which must not pass for its success.
+	watched map[string]bool
+}
+
+func waitUntilServing(ctx context.Context, client *api.Client, name string, timeout time.Duration, progress io.Writer) error {
+	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("gave up after %v", timeout))
+	defer cancel()
+	w := waiter{client: client, name: name, watched: map[string]bool{}}
+	last, said := "the scheduler has not answered", ""
+	for start := time.Now(); ctx.Err() == nil; {
+		pending, err := w.check(ctx)
+		if ctx.Err() != nil {
+			break
+		}
+		if last = printable(pending); err != nil || pending == "" {
+			return err
+		}
+		if last != said && time.Since(start) > quietFor {
+			said = last
+			fmt.Fprintln(progress, "Waiting:", said)
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(pollPeriod):
+		}
+	}
+	return fmt.Errorf("%w: %s", context.Cause(ctx), last)
+}
+
+// check returns what is still awaited, or an error if waiting is of no use.
+func (w waiter) check(ctx context.Context) (pending string, err error) {
+	status, err := fetchStatus(ctx, w.client, w.name)
+	refusal, refused := errors.AsType[*api.Refusal](err)
+	switch {
+	case refused && (refusal.Status == http.StatusNotFound || refusal.Status == http.StatusServiceUnavailable):
+		_, err := w.checkRolls(ctx, w.name)
+		return refusal.Message, err
+	case refused:
+		return "", err
+	case err != nil: // The scheduler may be starting too.
+		return err.Error(), nil
+	case len(status.Models) == 0:
+		return "there are no models", nil
+	}
+	for _, m := range status.Models {
+		rolling, err := w.checkRolls(ctx, m.Name)
+		switch {
+		case err != nil:
+			return "", err
+		case !m.Ready:
+			pending = fmt.Sprintf("model %q has no ready replica", m.Name)
+		case rolling != "":
+			pending = rolling
+		}
+	}
+	return pending, nil
+}
+
+func (w waiter) checkRolls(ctx context.Context, name string) (pending string, err error) {
+	var rolls []api.Roll
+	if err := w.client.Call(ctx, http.MethodGet, "/api/v1/models/"+url.PathEscape(name)+"/rolls", nil, &rolls); err != nil {
+		return err.Error(), nil
+	}
+	newest := map[string]string{}
+	for _, r := range rolls {
+		if newest[r.JobID] == "" {
+			newest[r.JobID] = r.ID
+		}
+		switch r.Status {
+		case nomad.DeploymentStatusSuccessful, nomad.DeploymentStatusCancelled:
+		case nomad.DeploymentStatusFailed:
+			if w.watched[r.ID] || newest[r.JobID] == r.ID {
+				return "", fmt.Errorf("the roll of job %q to version %d failed: %s; see `nomad deployment status %s`",
+					r.JobID, r.JobVersion, printable(r.Description), shortID(r.ID))
+			}
+		default:
+			// A job's first version replaces nothing, so a ready replica is enough.
+			if w.watched[r.ID] = true; r.JobVersion > 0 {
+				pending = fmt.Sprintf("job %q is rolling to version %d: %s", r.JobID, r.JobVersion, r.Description)
+			}
+		}
+	}
+	return pending, nil
+}

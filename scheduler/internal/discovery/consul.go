@@ -1,0 +1,53 @@
+package discovery
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"regexp"
+	"slices"
+
+	consul "github.com/hashicorp/consul/api"
+)
+
+// Consul lists the services in Consul's catalog, which knows nothing of Nomad's
+// namespaces or jobs.
+type Consul struct{ Client *consul.Client }
+
+// Name implements [Source].
+func (Consul) Name() string { return "consul" }
+
+// List implements [Source].
+func (c Consul) List(ctx context.Context, index uint64) ([]Instance, uint64, error) {
+	query := consul.QueryOptions{WaitIndex: index, WaitTime: waitTime}
+	catalog, meta, err := c.Client.Catalog().Services(query.WithContext(ctx))
+	if err != nil {
+		return nil, 0, fmt.Errorf("list Consul's services: %w", err)
+	}
+	var services []string
+	for name, tags := range catalog {
+		if slices.Contains(tags, tag) {
+			services = append(services, name)
+		}
+	}
+	instances, err := gather(ctx, services, c.instances)
+	return instances, meta.LastIndex, err
+}
+
+// nomadServiceID starts the ID of every service that Nomad registers for an allocation.
+var nomadServiceID = regexp.MustCompile(`^_nomad-task-([0-9a-f-]{36})-`)
+
+func (c Consul) instances(ctx context.Context, service string) (instances []Instance, err error) {
+	entries, _, err := c.Client.Catalog().Service(service, tag, new(consul.QueryOptions).WithContext(ctx))
+	if err != nil {
+		return nil, fmt.Errorf("read Consul's service %q: %w", service, err)
+	}
+	for _, e := range entries {
+		i := instance(e.ServiceName, e.ServiceTags, cmp.Or(e.ServiceAddress, e.Address), e.ServicePort)
+		if match := nomadServiceID.FindStringSubmatch(e.ServiceID); match != nil {
+			i.AllocID = match[1]
+		}
+		instances = append(instances, i)
+	}
+	return instances, nil
+}

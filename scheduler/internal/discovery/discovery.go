@@ -1,0 +1,101 @@
+// Package discovery follows the replicas that Nomad and Consul list.
+//
+// It leaves health aside. Nomad's listings have none and Consul's checks lag, so
+// a replica's own word on its connection decides.
+package discovery
+
+import (
+	"context"
+	"net"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+)
+
+const (
+	tag      = "caravan"
+	modelTag = "caravan.model="
+
+	// A query blocks for waitTime at most. One that takes queryTimeout has been lost.
+	waitTime     = 30 * time.Second
+	queryTimeout = 45 * time.Second
+	// pause keeps a busy cluster's every change from costing a round of queries.
+	pause      = 100 * time.Millisecond
+	errorPause = time.Second
+	// Nomad allows a client address 100 connections by default.
+	parallelQueries = 8
+)
+
+// Instance is one replica, as it is listed. A field that the source lacks is empty.
+type Instance struct {
+	Namespace, Model     string
+	Addr, AllocID, JobID string
+}
+
+// Source lists replicas.
+type Source interface {
+	// Name is "nomad" or "consul".
+	Name() string
+	// List blocks until the listing's index is past that one, or a while has gone by.
+	List(ctx context.Context, index uint64) (instances []Instance, next uint64, err error)
+}
+
+// Watch reports each answer from a source, and each failure, until ctx ends.
+func Watch(ctx context.Context, source Source, report func([]Instance, error)) {
+	var index uint64
+	for {
+		query, cancel := context.WithTimeout(ctx, queryTimeout)
+		instances, next, err := source.List(query, index)
+		cancel()
+		if ctx.Err() != nil {
+			return
+		}
+		report(instances, err)
+
+		wait := pause
+		if index = max(next, 1); err != nil { // The servers may come back with a lower index.
+			index, wait = 0, errorPause
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(wait):
+		}
+	}
+}
+
+// gather joins the instances of several services.
+func gather[S any](ctx context.Context, services []S, get func(context.Context, S) ([]Instance, error)) ([]Instance, error) {
+	var mu sync.Mutex
+	var all []Instance
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(parallelQueries)
+	for _, service := range services {
+		group.Go(func() error {
+			instances, err := get(ctx, service)
+			mu.Lock()
+			defer mu.Unlock()
+			all = append(all, instances...)
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return nil, err
+	}
+	slices.SortFunc(all, func(a, b Instance) int { return strings.Compare(a.Addr, b.Addr) })
+	return all, nil
+}
+
+func instance(service string, tags []string, host string, port int) Instance {
+	i := Instance{Model: service, Addr: net.JoinHostPort(host, strconv.Itoa(port))}
+	for _, t := range tags {
+		if name, ok := strings.CutPrefix(t, modelTag); ok && strings.TrimSpace(name) != "" {
+			i.Model = strings.TrimSpace(name)
+		}
+	}
+	return i
+}

@@ -1,0 +1,69 @@
+package discovery
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+)
+
+// Nomad lists Nomad's own services, in every namespace that its token may read.
+type Nomad struct{ Client *nomad.Client }
+
+// Name implements [Source].
+func (Nomad) Name() string { return "nomad" }
+
+type nomadService struct{ namespace, name string }
+
+// List implements [Source]. One blocking query serves for every model, since
+// its index moves with any registration.
+func (n Nomad) List(ctx context.Context, index uint64) ([]Instance, uint64, error) {
+	query := nomad.QueryOptions{Namespace: nomad.AllNamespacesNamespace, WaitIndex: index, WaitTime: waitTime}
+	namespaces, meta, err := n.Client.Services().List(query.WithContext(ctx))
+	if err != nil {
+		return nil, 0, fmt.Errorf("list Nomad's services: %w", err)
+	}
+	var services []nomadService
+	for _, namespace := range namespaces {
+		for _, s := range namespace.Services {
+			if slices.Contains(s.Tags, tag) {
+				services = append(services, nomadService{namespace.Namespace, s.ServiceName})
+			}
+		}
+	}
+	instances, err := gather(ctx, services, n.instances)
+	return instances, meta.LastIndex, err
+}
+
+func (n Nomad) instances(ctx context.Context, s nomadService) (instances []Instance, err error) {
+	query := nomad.QueryOptions{Namespace: s.namespace}
+	registrations, _, err := n.Client.Services().Get(s.name, query.WithContext(ctx))
+	if err != nil {
+		return nil, fmt.Errorf("read Nomad's service %q: %w", s.name, err)
+	}
+	for _, r := range registrations {
+		if slices.Contains(r.Tags, tag) {
+			i := instance(r.ServiceName, r.Tags, r.Address, r.Port)
+			i.Namespace, i.AllocID, i.JobID = r.Namespace, r.AllocID, r.JobID
+			instances = append(instances, i)
+		}
+	}
+	return instances, nil
+}
+
+// Rolls returns a job's deployments, newest first. A job that is not there has none.
+func (n Nomad) Rolls(ctx context.Context, namespace, jobID string) ([]api.Roll, error) {
+	query := nomad.QueryOptions{Namespace: namespace}
+	deployments, _, err := n.Client.Jobs().Deployments(jobID, false, query.WithContext(ctx))
+	if err != nil {
+		return nil, fmt.Errorf("read the deployments of job %q from Nomad: %w", jobID, err)
+	}
+	rolls := make([]api.Roll, len(deployments))
+	for i, d := range deployments {
+		rolls[i] = api.Roll{ID: d.ID, JobID: d.JobID, JobVersion: d.JobVersion, Status: d.Status, Description: d.StatusDescription}
+	}
+	return rolls, nil
+}

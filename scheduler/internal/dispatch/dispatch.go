@@ -1,0 +1,229 @@
+// Package dispatch is the outer loop around package model. It keeps a live model
+// for each that discovery lists, connects to their replicas, carries out their
+// decisions, and records what becomes of requests.
+package dispatch
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/nomad-caravan/caravan/internal/version"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/discovery"
+	"github.com/nomad-caravan/caravan/scheduler/internal/model"
+)
+
+// Config is what a dispatcher needs.
+type Config struct {
+	Limits model.Limits
+	// Namespace is the one whose models are called by their bare names.
+	Namespace string
+	Log       hclog.Logger
+	Metrics   prometheus.Registerer
+}
+
+// Dispatcher holds every model. Its lock is taken before a model's, never after.
+type Dispatcher struct {
+	config  Config
+	metrics *metrics
+	history history
+	ctx     context.Context // ends at Close
+	stop    context.CancelFunc
+	running sync.WaitGroup
+
+	mu      sync.RWMutex
+	models  map[key]*Model
+	sources map[string]*listing
+	// namespaces holds what replicas have said of themselves, where their listing does not say.
+	namespaces map[model.Endpoint]string
+}
+
+type key struct{ namespace, name string }
+
+// listing is a source's last answer, which stands while the source fails.
+type listing struct {
+	instances []discovery.Instance
+	answered  bool
+	err       error
+}
+
+// New returns a dispatcher with no models.
+func New(c Config) *Dispatcher {
+	d := &Dispatcher{config: c, models: map[key]*Model{}, sources: map[string]*listing{}, namespaces: map[model.Endpoint]string{}}
+	d.ctx, d.stop = context.WithCancel(context.Background())
+	d.metrics = newMetrics(c.Metrics, d.Status)
+	return d
+}
+
+// Close fails the requests that are left, and hangs up on every replica.
+func (d *Dispatcher) Close() {
+	d.mu.Lock()
+	d.stop()
+	for _, m := range d.models {
+		m.close()
+	}
+	clear(d.models)
+	d.mu.Unlock()
+	d.running.Wait()
+}
+
+// Report takes a source's answer, or its failure.
+func (d *Dispatcher) Report(source string, instances []discovery.Instance, err error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	l := cmp.Or(d.sources[source], &listing{})
+	switch {
+	case err != nil && l.err == nil:
+		d.config.Log.Warn("discovery is failing; known replicas go on serving", "source", source, "error", err)
+	case err == nil && l.err != nil:
+		d.config.Log.Info("discovery works again", "source", source)
+	}
+	if d.sources[source], l.err = l, err; err == nil {
+		l.instances, l.answered = instances, true
+		d.relistLocked()
+	}
+}
+
+func (d *Dispatcher) relistLocked() {
+	if d.ctx.Err() != nil {
+		return
+	}
+	listed := d.endpointsLocked()
+	for k := range listed {
+		if d.models[k] == nil {
+			m, err := d.startModel(k)
+			if err != nil {
+				d.config.Log.Error("cannot serve a model", "model", d.nameOf(k), "error", err)
+				continue
+			}
+			d.models[k] = m
+		}
+	}
+	for k, m := range d.models {
+		m.list(listed[k])
+	}
+}
+
+func (d *Dispatcher) endpointsLocked() map[key][]model.Endpoint {
+	type place struct{ model, addr, allocID string }
+	listed, seen, learnt := map[key][]model.Endpoint{}, map[place]bool{}, map[model.Endpoint]string{}
+	// Nomad comes before Consul, since it says more of a replica that both list.
+	for _, source := range slices.Backward(slices.Sorted(maps.Keys(d.sources))) {
+		for _, i := range d.sources[source].instances {
+			e := model.Endpoint{Addr: i.Addr, AllocID: i.AllocID, JobID: i.JobID}
+			if i.Namespace == "" {
+				learnt[e] = cmp.Or(d.namespaces[e], d.config.Namespace)
+			}
+			if p := (place{i.Model, i.Addr, i.AllocID}); !seen[p] {
+				k := key{cmp.Or(i.Namespace, learnt[e]), i.Model}
+				seen[p], listed[k] = true, append(listed[k], e)
+			}
+		}
+	}
+	d.namespaces = learnt
+	return listed
+}
+
+// learn notes a replica's namespace, which Consul cannot tell. Where Nomad has
+// told it, the replica's word changes nothing.
+func (d *Dispatcher) learn(e model.Endpoint, namespace string) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if known, ok := d.namespaces[e]; ok && known != namespace {
+		d.namespaces[e] = namespace
+		d.relistLocked()
+	}
+}
+
+func (d *Dispatcher) forget(m *Model) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.models[m.key] == m && m.forgotten() {
+		delete(d.models, m.key)
+		m.close()
+		d.config.Log.Info("model is gone", "model", m.name)
+	}
+}
+
+// Resolve reads a model's name as a client writes it: NAME, or NAME@NAMESPACE.
+func (d *Dispatcher) Resolve(written string) (namespace, name string) {
+	if at := strings.LastIndexByte(written, '@'); at >= 0 {
+		return written[at+1:], written[:at]
+	}
+	return d.config.Namespace, written
+}
+
+func (d *Dispatcher) nameOf(k key) string {
+	if k.namespace == d.config.Namespace && !strings.Contains(k.name, "@") {
+		return k.name
+	}
+	return k.name + "@" + k.namespace
+}
+
+// Model finds a model by the name that a client wrote.
+func (d *Dispatcher) Model(written string) (*Model, error) {
+	namespace, name := d.Resolve(written)
+	d.mu.RLock()
+	m := d.models[key{namespace, name}]
+	d.mu.RUnlock()
+	if m != nil {
+		return m, nil
+	}
+	if err := d.Ready(); err != nil {
+		return nil, err
+	}
+	const most = 20
+	var names []string
+	for _, m := range d.sorted() {
+		names = append(names, m.name)
+	}
+	if len(names) > most {
+		names = append(names[:most], "...")
+	}
+	return nil, api.Errorf(api.NotFound, "unknown model %.100q; the models are [%s]", written, strings.Join(names, ", "))
+}
+
+// Ready fails until a source has answered, since no model can be called unknown before that.
+func (d *Dispatcher) Ready() error {
+	d.mu.RLock()
+	defer d.mu.RUnlock()
+	var why []string
+	for _, name := range slices.Sorted(maps.Keys(d.sources)) {
+		if d.sources[name].answered {
+			return nil
+		}
+		why = append(why, d.sources[name].err.Error())
+	}
+	return api.Errorf(api.Unavailable, "no models are known yet: %s", cmp.Or(strings.Join(why, "; "), "discovery has not answered"))
+}
+
+func (d *Dispatcher) sorted() []*Model {
+	d.mu.RLock()
+	defer d.mu.RUnlock()
+	return slices.SortedFunc(maps.Values(d.models), func(a, b *Model) int { return strings.Compare(a.name, b.name) })
+}
+
+// Status describes the sources, and every model.
+func (d *Dispatcher) Status() api.Status {
+	s := api.Status{Version: version.Number, Sources: []api.Source{}, Models: []api.Model{}}
+	for _, m := range d.sorted() {
+		s.Models = append(s.Models, m.Status())
+	}
+	d.mu.RLock()
+	defer d.mu.RUnlock()
+	for _, name := range slices.Sorted(maps.Keys(d.sources)) {
+		source := api.Source{Name: name}
+		if err := d.sources[name].err; err != nil {
+			source.Error = err.Error()
+		}
+		s.Sources = append(s.Sources, source)
+	}
+	return s
+}

@@ -1,0 +1,111 @@
+package dispatch
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"time"
+
+	"github.com/cenkalti/backoff/v5"
+
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/scheduler/internal/model"
+)
+
+const (
+	firstRedial   = 5 * time.Millisecond
+	longestRedial = 500 * time.Millisecond
+	// A connection that lasted this long is made again at once. If the worker is
+	// restarting, it waits in the supervisor's backlog for the new one.
+	steadyAfter = time.Second
+)
+
+// link keeps a connection to one replica. The model's lock guards conn.
+type link struct {
+	stop context.CancelFunc
+	conn *replica.Conn
+}
+
+func (l *link) hangUp() {
+	if l.conn != nil {
+		l.conn.Close()
+	}
+}
+
+func (m *Model) startLink(r *model.Replica) *link {
+	ctx, stop := context.WithCancel(m.d.ctx)
+	l := &link{stop: stop}
+	m.d.running.Go(func() {
+		delays := backoff.ExponentialBackOff{InitialInterval: firstRedial, MaxInterval: longestRedial, Multiplier: 2, RandomizationFactor: 0.2}
+		for {
+			began := time.Now()
+			err := m.converse(ctx, l, r)
+			if errors.Is(err, net.ErrClosed) {
+				err = model.ErrHungUp
+			}
+			m.update(func(now time.Time) {
+				l.conn = nil
+				m.state.Disconnected(now, r, err)
+			})
+			if time.Since(began) > steadyAfter && ctx.Err() == nil {
+				delays.Reset()
+				continue
+			}
+			select {
+			case <-ctx.Done():
+				return
+			case <-time.After(delays.NextBackOff()):
+			}
+		}
+	})
+	return l
+}
+
+// converse passes on what one connection says, and returns why it ended.
+func (m *Model) converse(ctx context.Context, l *link, r *model.Replica) error {
+	conn, err := replica.Dial(ctx, r.Addr, "")
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	defer context.AfterFunc(ctx, conn.Close)()
+	// A replica is dropped under the lock, and must hear of nothing after that.
+	tell := func(event func(now time.Time)) {
+		m.update(func(now time.Time) {
+			if ctx.Err() == nil {
+				event(now)
+			}
+		})
+	}
+	tell(func(time.Time) {
+		l.conn = conn
+		m.state.Connected(r)
+	})
+
+	for wasReady := false; ; {
+		message, err := conn.Receive()
+		if err != nil {
+			if wasReady {
+				m.d.config.Log.Info("replica disconnected", "model", m.name, "addr", r.Addr, "alloc", r.AllocID, "reason", err)
+			}
+			return err
+		}
+		if ready, ok := message.(replica.Ready); ok {
+			if err := m.checkNamespace(r, ready.Description); err != nil {
+				return err
+			}
+			wasReady = true
+			m.d.config.Log.Info("replica is ready", "model", m.name, "addr", r.Addr, "alloc", ready.Description.AllocID)
+		}
+		tell(func(now time.Time) { m.state.Receive(now, r, message) })
+	}
+}
+
+func (m *Model) checkNamespace(r *model.Replica, d replica.Description) error {
+	if d.Namespace == "" || d.Namespace == m.key.namespace {
+		return nil
+	}
+	m.d.learn(r.Endpoint, d.Namespace)
+	return fmt.Errorf("the replica is in namespace %.128q", d.Namespace)
+}

@@ -1,0 +1,132 @@
+package dispatch
+
+import (
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/nomad-caravan/caravan/scheduler/batch"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/model"
+)
+
+// metrics have only labels from fixed sets, and the names of listed models.
+// Nothing that a client sends becomes one.
+type metrics struct {
+	requests, retries, batches *prometheus.CounterVec
+	wait, run, rows, busy      *prometheus.HistogramVec
+}
+
+func newMetrics(registry prometheus.Registerer, status func() api.Status) *metrics {
+	registry.MustRegister(gauges(status))
+	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
+		return promauto.With(registry).NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, labels)
+	}
+	histogram := func(name, help string, buckets []float64, labels ...string) *prometheus.HistogramVec {
+		return promauto.With(registry).NewHistogramVec(prometheus.HistogramOpts{Name: name, Help: help, Buckets: buckets}, labels)
+	}
+	seconds := []float64{.0001, .00025, .0005, .001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 30, 60}
+	return &metrics{
+		requests: counter("caravan_requests_total", "Inference requests that have ended.", "model", "outcome"),
+		retries:  counter("caravan_retries_total", "Times that a request was put in a batch again.", "model"),
+		batches:  counter("caravan_batches_total", "Batches that have ended.", "model", "fate"),
+		wait:     histogram("caravan_request_wait_seconds", "Time in the queue, until a request reached a replica or ended.", seconds, "model", "priority"),
+		run:      histogram("caravan_request_run_seconds", "Time from when a request reached a replica until it ended.", seconds, "model"),
+		rows:     histogram("caravan_batch_rows", "Rows in a batch.", prometheus.ExponentialBuckets(1, 2, 11), "model"),
+		busy:     histogram("caravan_batch_busy_seconds", "Time that a served batch kept its lane busy.", seconds, "model"),
+	}
+}
+
+func (m *metrics) forget(name string) {
+	for _, vec := range []*prometheus.MetricVec{
+		m.requests.MetricVec, m.retries.MetricVec, m.batches.MetricVec, m.wait.MetricVec, m.run.MetricVec, m.rows.MetricVec, m.busy.MetricVec,
+	} {
+		vec.DeletePartialMatch(prometheus.Labels{"model": name})
+	}
+}
+
+// modelMetrics holds one model's series. They exist from the start, so that a
+// rate sees the first event, and a late event cannot bring a forgotten one back.
+type modelMetrics struct {
+	requests        map[api.Outcome]prometheus.Counter
+	batches         map[model.Fate]prometheus.Counter
+	wait            map[batch.Priority]prometheus.Observer
+	retries         prometheus.Counter
+	run, rows, busy prometheus.Observer
+}
+
+func (m *metrics) forModel(name string) *modelMetrics {
+	mm := &modelMetrics{
+		requests: map[api.Outcome]prometheus.Counter{}, batches: map[model.Fate]prometheus.Counter{}, wait: map[batch.Priority]prometheus.Observer{},
+		retries: m.retries.WithLabelValues(name), run: m.run.WithLabelValues(name), rows: m.rows.WithLabelValues(name), busy: m.busy.WithLabelValues(name),
+	}
+	for _, o := range api.Outcomes {
+		mm.requests[o] = m.requests.WithLabelValues(name, string(o))
+	}
+	for _, f := range []model.Fate{model.Served, model.Failed, model.Lost} {
+		mm.batches[f] = m.batches.WithLabelValues(name, string(f))
+	}
+	for p := batch.Low; p <= batch.Critical; p++ {
+		mm.wait[p] = m.wait.WithLabelValues(name, p.String())
+	}
+	return mm
+}
+
+func (m *modelMetrics) ran(r model.Ran) {
+	m.batches[r.Fate].Inc()
+	m.rows.Observe(float64(r.Rows))
+	if r.Fate == model.Served {
+		m.busy.Observe(r.Busy.Seconds())
+	}
+}
+
+func (m *modelMetrics) finished(r api.Request, queued bool) {
+	m.requests[r.Outcome].Inc()
+	if queued {
+		m.wait[r.Priority].Observe(r.WaitSeconds)
+	}
+	if r.BatchRows > 0 {
+		m.run.Observe(r.RunSeconds)
+		m.retries.Add(float64(r.Retries))
+	}
+}
+
+// gauges reads the present state at each scrape, so that none can drift.
+type gauges func() api.Status
+
+var (
+	queueRequests = prometheus.NewDesc("caravan_queue_requests", "Requests under way.", []string{"model", "state"}, nil)
+	queueRows     = prometheus.NewDesc("caravan_queue_rows", "Rows not yet sent to a replica.", []string{"model"}, nil)
+	queueBytes    = prometheus.NewDesc("caravan_queue_bytes", "Bytes held by requests with rows not yet sent.", []string{"model"}, nil)
+	replicas      = prometheus.NewDesc("caravan_replicas", "Replicas that the scheduler knows.", []string{"model", "state"}, nil)
+	discoveryUp   = prometheus.NewDesc("caravan_discovery_up", "1 if the source's last query succeeded.", []string{"source"}, nil)
+)
+
+func (gauges) Describe(out chan<- *prometheus.Desc) {
+	for _, desc := range []*prometheus.Desc{queueRequests, queueRows, queueBytes, replicas, discoveryUp} {
+		out <- desc
+	}
+}
+
+func (g gauges) Collect(out chan<- prometheus.Metric) {
+	gauge := func(desc *prometheus.Desc, value int, labels ...string) {
+		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, float64(value), labels...)
+	}
+	status := g()
+	for _, s := range status.Sources {
+		up := 0
+		if s.Error == "" {
+			up = 1
+		}
+		gauge(discoveryUp, up, s.Name)
+	}
+	for _, m := range status.Models {
+		gauge(queueRequests, m.Queue.Waiting, m.Name, string(batch.Waiting))
+		gauge(queueRequests, m.Queue.Running, m.Name, string(batch.Running))
+		gauge(queueRequests, m.Queue.Preempted, m.Name, string(batch.Preempted))
+		gauge(queueRows, m.Queue.Rows, m.Name)
+		gauge(queueBytes, m.Queue.Bytes, m.Name)
+		for _, state := range []api.ReplicaState{api.Connecting, api.Starting, api.Ready, api.Draining} {
+			gauge(replicas, m.Count(state), m.Name, string(state))
+		}
+	}
+}

@@ -1,0 +1,219 @@
+package dispatch
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/internal/tensor"
+	"github.com/nomad-caravan/caravan/scheduler/internal/alarm"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/model"
+)
+
+// Model is a live model. Whichever goroutine has an event takes the lock, steps
+// the model and acts, so a request crosses no channel on its way to a replica.
+type Model struct {
+	d       *Dispatcher
+	key     key
+	name    string
+	metrics *modelMetrics
+	// described is closed once a replica has said what the model takes.
+	described chan struct{}
+	awaiting  atomic.Int64
+
+	mu          sync.Mutex
+	state       *model.Model
+	description *replica.Description
+	links       map[*model.Replica]*link
+	alarm       *alarm.Alarm
+	alarmAt     time.Time
+	forget      bool
+	closed      bool
+}
+
+func (d *Dispatcher) startModel(k key) (m *Model, err error) {
+	m = &Model{d: d, key: k, name: d.nameOf(k), described: make(chan struct{}), links: map[*model.Replica]*link{}}
+	if m.state, err = model.New(time.Now(), m.name, d.config.Limits); err != nil {
+		return nil, err
+	}
+	if m.alarm, err = alarm.New(); err != nil {
+		return nil, err
+	}
+	m.metrics = d.metrics.forModel(m.name)
+	d.running.Go(func() {
+		for m.alarm.Wait() {
+			m.update(func(time.Time) { m.alarmAt = time.Time{} })
+			if m.forgotten() {
+				d.forget(m)
+			}
+		}
+	})
+	return m, nil
+}
+
+// update gives the model an event and acts on what follows, unless it is closed.
+func (m *Model) update(event func(now time.Time)) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.closed {
+		return false
+	}
+	now := time.Now()
+	event(now)
+	m.act(m.state.Step(now))
+	return true
+}
+
+func (m *Model) act(a model.Actions) {
+	for _, r := range a.Dial {
+		m.links[r] = m.startLink(r)
+	}
+	for _, s := range a.Send {
+		m.links[s.To].conn.Send(s.Message)
+	}
+	for _, r := range a.HangUp {
+		m.links[r].hangUp()
+	}
+	for _, r := range a.Drop {
+		m.links[r].stop()
+		delete(m.links, r)
+	}
+	for _, ran := range a.Ran {
+		m.metrics.ran(ran)
+	}
+	for _, req := range a.Ended {
+		close(req.Done)
+	}
+
+	if m.description == nil && m.state.Description() != nil {
+		close(m.described)
+	}
+	m.description, m.forget = m.state.Description(), a.Forget
+	// To ring early is harmless, so most requests need no system call here.
+	if !a.Wake.IsZero() && (m.alarmAt.IsZero() || a.Wake.Before(m.alarmAt)) {
+		m.alarmAt = a.Wake
+		m.alarm.Set(a.Wake)
+	}
+}
+
+func (m *Model) list(endpoints []model.Endpoint) {
+	m.update(func(now time.Time) { m.state.List(now, endpoints) })
+}
+
+func (m *Model) forgotten() bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.forget
+}
+
+var errStopping = api.Errorf(api.Unavailable, "the scheduler is stopping")
+
+func (m *Model) close() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	now := time.Now()
+	m.state.CancelAll(now, errStopping)
+	m.act(m.state.Step(now))
+	m.closed = true
+	m.alarm.Close()
+	m.d.metrics.forget(m.name)
+}
+
+// Name is as a client writes it.
+func (m *Model) Name() string { return m.name }
+
+// Ready reports whether a replica can take work.
+func (m *Model) Ready() bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.state.Ready()
+}
+
+// Status describes the model, its queue and its replicas.
+func (m *Model) Status() api.Model {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	s := m.state.Status()
+	s.Namespace = m.key.namespace
+	return s
+}
+
+// Description returns what the newest replica has said of itself, after a
+// successful [Model.Await].
+func (m *Model) Description() *replica.Description {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.description
+}
+
+// Await waits for the model's first replica, since until then a request cannot
+// be checked or queued. The queue's bounds on count and time apply.
+func (m *Model) Await(ctx context.Context, deadline time.Time) error {
+	select {
+	case <-m.described:
+		return nil
+	default:
+	}
+	defer m.awaiting.Add(-1)
+	if limit := m.d.config.Limits.MaxRequests; m.awaiting.Add(1) > int64(limit) {
+		return api.Errorf(api.QueueFull, "model %q: %d requests already wait for its first replica", m.name, limit)
+	}
+	m.mu.Lock()
+	until := m.state.HoldUntil()
+	m.mu.Unlock()
+
+	outcome := api.Unavailable
+	if deadline.Before(until) {
+		until, outcome = deadline, api.Expired
+	}
+	select {
+	case <-m.described:
+	case <-time.After(time.Until(until)):
+	case <-ctx.Done():
+		return interrupted(ctx)
+	case <-m.d.ctx.Done():
+		return errStopping
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.description != nil {
+		return nil
+	}
+	return &api.Error{Outcome: outcome, Err: m.state.Unavailable()}
+}
+
+func interrupted(ctx context.Context) error {
+	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		return api.Errorf(api.Expired, "the deadline passed")
+	}
+	return api.Errorf(api.Cancelled, "the client hung up")
+}
+
+// Infer runs a request, after a successful [Model.Await]. The caller must then
+// pass its record to [Model.Finish].
+func (m *Model) Infer(ctx context.Context, req *model.Request) (outputs []tensor.Tensor, err error) {
+	req.Done = make(chan struct{})
+	if !m.update(func(now time.Time) { err = m.state.Submit(now, req) }) {
+		return nil, api.Errorf(api.Unavailable, "model %q is no longer served", m.name)
+	}
+	if err != nil {
+		return nil, err
+	}
+	select {
+	case <-req.Done:
+	case <-ctx.Done():
+		m.update(func(now time.Time) {
+			select {
+			case <-req.Done: // Its ID may be another's by now.
+			default:
+				_ = m.state.Cancel(now, req.ID, interrupted(ctx)) // It fails only if the request has just ended.
+			}
+		})
+		<-req.Done
+	}
+	return req.Answer()
+}

@@ -1,0 +1,162 @@
+package dispatch
+
+import (
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/nomad-caravan/caravan/scheduler/batch"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/model"
+)
+
+const (
+	historyLength = 10_000
+	historyLife   = 15 * time.Minute
+	maxErrorBytes = 1024
+)
+
+// history keeps the last outcomes. Failures have a ring of their own, so that a
+// flood of successes cannot wash away the requests that people ask about.
+type history struct {
+	mu                sync.Mutex
+	completed, failed ring
+}
+
+type ring struct {
+	entries []ended
+	next    int
+}
+
+type ended struct {
+	at     time.Time
+	record api.Request
+}
+
+func (h *history) add(e ended) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	r := &h.failed
+	if e.record.Outcome == api.Completed {
+		r = &h.completed
+	}
+	if len(r.entries) < historyLength {
+		r.entries = append(r.entries, e)
+		return
+	}
+	r.entries[r.next], r.next = e, (r.next+1)%historyLength
+}
+
+func (h *history) find(now time.Time, wanted func(*api.Request) bool) (found []api.Request) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, entries := range [][]ended{h.completed.entries, h.failed.entries} {
+		for i := range entries {
+			if e := &entries[i]; now.Sub(e.at) < historyLife && wanted(&e.record) {
+				found = append(found, e.record)
+			}
+		}
+	}
+	return found
+}
+
+// Finish counts and remembers a request, once, however far it got.
+func (m *Model) Finish(record api.Request, err error) {
+	queued := record.State != ""
+	record.Model, record.Outcome = m.name, api.OutcomeOf(err)
+	switch record.Outcome {
+	case api.Completed:
+		record.State = batch.Completed
+	case api.Cancelled:
+		record.State = batch.Cancelled
+	default:
+		record.State = batch.Failed
+	}
+	if err != nil {
+		if record.Error = err.Error(); len(record.Error) > maxErrorBytes {
+			record.Error = record.Error[:maxErrorBytes] + "..."
+		}
+	}
+	m.metrics.finished(record, queued)
+	if record.Outcome != api.Conflict { // Its ID is that of another request.
+		m.d.history.add(ended{at: time.Now(), record: record})
+	}
+}
+
+// scope returns the models that a written name selects, where "" is all of them,
+// and a test for their records. A model that has gone still has records.
+func (d *Dispatcher) scope(written string) ([]*Model, func(*api.Request) bool) {
+	if written == "" {
+		return d.sorted(), func(*api.Request) bool { return true }
+	}
+	namespace, name := d.Resolve(written)
+	name = d.nameOf(key{namespace, name})
+	return slices.DeleteFunc(d.sorted(), func(m *Model) bool { return m.name != name }), func(r *api.Request) bool { return r.Model == name }
+}
+
+// Requests lists a model's requests, or every model's, oldest first. With
+// withEnded it adds those that are remembered.
+func (d *Dispatcher) Requests(modelName string, withEnded bool) []api.Request {
+	models, inScope := d.scope(modelName)
+	all := []api.Request{}
+	if withEnded {
+		all = append(all, d.history.find(time.Now(), inScope)...)
+	}
+	for _, m := range models {
+		m.update(func(now time.Time) { all = append(all, m.state.Requests(now)...) })
+	}
+	api.SortRequests(all)
+	return all
+}
+
+// Request describes the request with that ID: the one under way, or else the latest.
+func (d *Dispatcher) Request(modelName, id string) (api.Request, error) {
+	_, record, err := d.locate(modelName, id)
+	return record, err
+}
+
+// locate returns a nil model for a request that has ended.
+func (d *Dispatcher) locate(modelName, id string) (owner *Model, record api.Request, err error) {
+	models, inScope := d.scope(modelName)
+	for _, m := range models {
+		var r api.Request
+		var ok bool
+		if m.update(func(now time.Time) { r, ok = m.state.Request(now, id) }); !ok {
+			continue
+		}
+		if owner != nil {
+			return nil, r, api.Errorf(api.Conflict, "models %q and %q each have a request %q; name the model", owner.name, m.name, id)
+		}
+		owner, record = m, r
+	}
+	if owner != nil {
+		return owner, record, nil
+	}
+	found := d.history.find(time.Now(), func(r *api.Request) bool { return r.ID == id && inScope(r) })
+	if len(found) == 0 {
+		return nil, record, api.Errorf(api.NotFound, "no request %.200q is under way at this scheduler, or has ended here lately", id)
+	}
+	api.SortRequests(found)
+	return nil, found[len(found)-1], nil
+}
+
+// Steering is a change to a request that is under way, such as [model.Model.Preempt].
+type Steering func(m *model.Model, now time.Time, id string) error
+
+// Steer makes the change, and describes the request as that leaves it.
+func (d *Dispatcher) Steer(modelName, id string, change Steering) (api.Request, error) {
+	m, record, err := d.locate(modelName, id)
+	if err != nil {
+		return record, err
+	}
+	if m == nil {
+		return record, api.Errorf(api.Conflict, "request %q: too late: it has ended, as %s", id, record.Outcome)
+	}
+	err = errStopping
+	m.update(func(now time.Time) {
+		if err = change(m.state, now, id); err == nil {
+			record, _ = m.state.Request(now, id)
+		}
+	})
+	return record, err
+}

@@ -1,0 +1,147 @@
+package gateway
+
+import (
+	"errors"
+	"io"
+	"net/http"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/klauspost/compress/gzip"
+	"github.com/klauspost/compress/zlib"
+
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+)
+
+const (
+	// A body up to this size costs little more than its connection, and is never
+	// refused for want of memory, so large uploads cannot shut out small requests.
+	smallBodyBytes = 64 << 10
+	bodyGrowth     = 4
+	// A client that is slower than this, on the whole, counts as stalled.
+	leastBytesPerSecond = 16 << 10
+)
+
+// readBody reads a whole body, before it has any place in a queue. The caller must release it.
+func (g *gateway) readBody(w http.ResponseWriter, r *http.Request, encoding string) ([]byte, error) {
+	if r.ContentLength > int64(g.MaxRequestBytes) {
+		return nil, g.tooLarge()
+	}
+	source := &pacedReader{body: r.Body, pace: g.newPace(), control: http.NewResponseController(w)}
+	return g.inflate(source, encoding, int(r.ContentLength))
+}
+
+func (g *gateway) tooLarge() error {
+	return api.Errorf(api.TooLarge, "the request is over the limit of %d bytes", g.MaxRequestBytes)
+}
+
+func (g *gateway) tooMuch() error {
+	return api.Errorf(api.QueueFull, "the scheduler is already reading its limit of %d bytes of requests", g.MaxReadingBytes)
+}
+
+// inflate reads all of source, whose length is -1 if it is unknown.
+func (g *gateway) inflate(source io.Reader, encoding string, length int) (body []byte, err error) {
+	switch strings.ToLower(encoding) {
+	case "", "identity":
+	case "gzip", "x-gzip":
+		length = -1
+		source, err = gzip.NewReader(source)
+	case "deflate":
+		length = -1
+		source, err = zlib.NewReader(source)
+	default:
+		return nil, api.Errorf(api.Invalid, "got the encoding %.40q, want gzip, deflate or none", encoding)
+	}
+	if err == nil {
+		body, err = g.readAll(source, length)
+	}
+	if err == nil {
+		return body, nil
+	}
+	g.release(body)
+	if _, ok := errors.AsType[*api.Error](err); ok {
+		return nil, err
+	}
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		return nil, api.Errorf(api.Stalled, "the body came too slowly: nothing for %v, or under %d bytes a second", g.StallTimeout, leastBytesPerSecond)
+	}
+	return nil, api.Errorf(api.Invalid, "read the body: %w", err)
+}
+
+// readAll takes memory as bytes arrive, and not as a header promises them.
+func (g *gateway) readAll(source io.Reader, length int) ([]byte, error) {
+	most, first := g.MaxRequestBytes, smallBodyBytes/bodyGrowth/bodyGrowth
+	if length >= 0 {
+		most, first = length, smallBodyBytes
+	}
+	body := make([]byte, 0, min(most, first))
+	for len(body) < most {
+		if len(body) == cap(body) {
+			size := min(most, bodyGrowth*cap(body))
+			if !g.reading.TryAcquire(charge(size) - charge(cap(body))) {
+				return body, g.tooMuch()
+			}
+			body = append(make([]byte, 0, size), body...)
+		}
+		n, err := source.Read(body[len(body):cap(body)])
+		if body = body[:len(body)+n]; errors.Is(err, io.EOF) {
+			return body, nil
+		} else if err != nil {
+			return body, err
+		}
+	}
+	_, err := io.ReadFull(source, make([]byte, 1))
+	switch {
+	case err == nil:
+		return body, g.tooLarge()
+	case errors.Is(err, io.EOF):
+		return body, nil
+	}
+	return body, err
+}
+
+func charge(size int) int64 { return int64(max(size-smallBodyBytes, 0)) }
+
+func (g *gateway) release(body []byte) {
+	if n := charge(cap(body)); n > 0 {
+		g.reading.Release(n)
+	}
+}
+
+// pace gives a transfer its next deadline: soon after its last progress, and
+// sooner if it only trickles.
+type pace struct {
+	stall time.Duration
+	start time.Time
+	bytes int
+}
+
+func (g *gateway) newPace() pace { return pace{stall: g.StallTimeout, start: time.Now()} }
+
+func (p *pace) deadline() time.Time {
+	earned := time.Duration(p.bytes) * (time.Second / leastBytesPerSecond)
+	return p.start.Add(p.stall + min(earned, time.Since(p.start)))
+}
+
+type pacedReader struct {
+	pace
+	body    io.Reader
+	control *http.ResponseController
+	ended   bool
+}
+
+// Read sets no deadline after the body's end. The server then watches the
+// connection for a hang-up, and would take a timeout for one.
+func (r *pacedReader) Read(b []byte) (int, error) {
+	if r.ended {
+		return 0, io.EOF
+	}
+	_ = r.control.SetReadDeadline(r.deadline()) // If the connection is broken, Read says so.
+	n, err := r.body.Read(b)
+	if r.bytes += n; errors.Is(err, io.EOF) {
+		r.ended = true
+		_ = r.control.SetReadDeadline(time.Time{})
+	}
+	return n, err
+}

@@ -1,0 +1,142 @@
+package gateway
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net/http"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/google/uuid"
+
+	"github.com/nomad-caravan/caravan/internal/tensor"
+	"github.com/nomad-caravan/caravan/internal/version"
+	"github.com/nomad-caravan/caravan/scheduler/batch"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/dispatch"
+	"github.com/nomad-caravan/caravan/scheduler/internal/kserve"
+	"github.com/nomad-caravan/caravan/scheduler/internal/model"
+)
+
+// modelVersion is every model's only version. Nomad's job versions are the real
+// ones, and a rolling update replaces one by the next under the same name.
+const modelVersion = "1"
+
+const maxIDBytes = 128
+
+var serverMetadata = kserve.ServerMetadata{Name: "caravan", Version: version.Number, Extensions: []string{"binary_tensor_data"}}
+
+func (g *gateway) model(name, version string) (*dispatch.Model, error) {
+	m, err := g.Dispatcher.Model(name)
+	if err == nil && version != "" && version != modelVersion {
+		return nil, api.Errorf(api.NotFound, "model %q has no version %.40q; its only version is %q", m.Name(), version, modelVersion)
+	}
+	return m, err
+}
+
+func (g *gateway) metadata(ctx context.Context, name, version string) (kserve.ModelMetadata, error) {
+	m, err := g.model(name, version)
+	if err == nil {
+		err = m.Await(ctx, time.Now().Add(g.Timeout))
+	}
+	if err != nil {
+		return kserve.ModelMetadata{}, err
+	}
+	d := m.Description()
+	whole := func(specs []tensor.Spec) (all []kserve.TensorMetadata) {
+		for _, s := range specs {
+			shape := append(tensor.Shape{}, d.WholeShape(s, tensor.Varies)...) // A scalar's is [], not null.
+			all = append(all, kserve.TensorMetadata{Name: s.Name, Datatype: s.Datatype, Shape: shape})
+		}
+		return all
+	}
+	return kserve.ModelMetadata{
+		Name: m.Name(), Versions: []string{modelVersion}, Platform: "caravan_" + d.Engine, Inputs: whole(d.Inputs), Outputs: whole(d.Outputs),
+	}, nil
+}
+
+// exchange is one inference request, in either protocol.
+type exchange struct {
+	arrived time.Time
+	// The headers, where they are given, overrule the parameters in the body.
+	hasPriority, hasTimeout bool
+	request                 model.Request
+	model                   *dispatch.Model
+}
+
+// begin reads the headers, and gives the reply its ID. The exchange must be ended even if it fails.
+func (g *gateway) begin(x *exchange, header, reply http.Header) error {
+	x.arrived = time.Now()
+	x.request.Deadline = x.arrived.Add(g.Timeout)
+	id := header.Get(api.HeaderRequestID)
+	bad := len(id) > maxIDBytes || strings.ContainsFunc(id, func(r rune) bool { return r < ' ' || r > '~' })
+	if x.request.ID = id; bad || id == "" {
+		x.request.ID = uuid.NewString()
+	}
+	reply.Set(api.HeaderRequestID, x.request.ID)
+	if bad {
+		return api.Errorf(api.Invalid, "%s: got %.40q, want at most %d printable ASCII characters", api.HeaderRequestID, id, maxIDBytes)
+	}
+
+	if text := header.Get(api.HeaderPriority); text != "" {
+		if err := x.request.Priority.UnmarshalText([]byte(text)); err != nil {
+			return api.Errorf(api.Invalid, "%s: %w", api.HeaderPriority, err)
+		}
+		x.hasPriority = true
+	}
+	if text := header.Get(api.HeaderTimeout); text != "" {
+		timeout, err := time.ParseDuration(text)
+		if err != nil || timeout <= 0 {
+			return api.Errorf(api.Invalid, "%s: got %.40q, want a time above zero with its unit, such as 250ms or 2s", api.HeaderTimeout, text)
+		}
+		x.request.Deadline, x.hasTimeout = x.arrived.Add(timeout), true
+	}
+	return nil
+}
+
+// run queues a request, whose inputs keep at least bodyBytes alive, and waits for its answer.
+func (x *exchange) run(ctx context.Context, in kserve.Request, bodyBytes int) (kserve.Response, error) {
+	req := &x.request
+	req.Inputs, req.Bytes = in.Inputs, max(bodyBytes, tensor.TotalBytes(in.Inputs))
+	for _, o := range in.Outputs {
+		req.Outputs = append(req.Outputs, o.Name)
+	}
+	if in.Priority > 0 && !x.hasPriority { // Triton counts down from 1.
+		req.Priority = batch.Critical - batch.Priority(min(in.Priority-1, uint64(batch.Critical-batch.Low)))
+	}
+	if in.Timeout > 0 && !x.hasTimeout {
+		req.Deadline, x.hasTimeout = x.arrived.Add(in.Timeout), true
+	}
+	if deadline, ok := ctx.Deadline(); ok && (!x.hasTimeout || deadline.Before(req.Deadline)) {
+		req.Deadline = deadline
+	}
+	outputs, err := x.model.Infer(ctx, req)
+	return kserve.Response{Model: x.model.Name(), Version: modelVersion, ID: in.ID, Outputs: outputs}, err
+}
+
+// end records the outcome, and adds to the reply's header where the request ran.
+func (x *exchange) end(reply http.Header, err error) {
+	if x.model == nil {
+		return
+	}
+	req := &x.request
+	record := cmp.Or(req.Record(), api.Request{ID: req.ID, Priority: req.Priority, Arrived: x.arrived, Deadline: req.Deadline})
+	if record.BatchRows > 0 {
+		reply.Set(api.HeaderReplica, record.Replica)
+		reply.Set(api.HeaderBatchRows, strconv.Itoa(record.BatchRows))
+	}
+	x.model.Finish(record, err)
+}
+
+// malformed gives a codec's error, if there is one, its outcome.
+func malformed(err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, kserve.ErrTooLarge):
+		return &api.Error{Outcome: api.TooLarge, Err: err}
+	}
+	return &api.Error{Outcome: api.Invalid, Err: err}
+}

@@ -1,0 +1,130 @@
+// Package gateway is the scheduler's one port: KServe v2 over HTTP and gRPC, the
+// control routes, and metrics.
+package gateway
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"math"
+	"net/http"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/dispatch"
+)
+
+// Config is what a gateway needs.
+type Config struct {
+	Dispatcher *dispatch.Dispatcher
+	Metrics    http.Handler
+	// Rolls returns a job's deployments, newest first. It is nil without Nomad.
+	Rolls func(ctx context.Context, namespace, jobID string) ([]api.Roll, error)
+	// Settings is the scheduler's configuration, as /api/v1/config shows it.
+	Settings any
+
+	// Timeout is for a request that names none.
+	Timeout time.Duration
+	// MaxRequestBytes bounds one body, and MaxReadingBytes all that are being read.
+	MaxRequestBytes, MaxReadingBytes int
+	// StallTimeout is how long a client may send or take nothing.
+	StallTimeout time.Duration
+}
+
+type gateway struct {
+	Config
+	reading *semaphore.Weighted
+	grpc    *grpc.Server
+	mux     *http.ServeMux
+}
+
+// New returns the handler for every route. For gRPC its server must speak HTTP/2.
+func New(c Config) http.Handler {
+	g := &gateway{Config: c, reading: semaphore.NewWeighted(int64(c.MaxReadingBytes)), mux: http.NewServeMux()}
+	g.grpc = newGRPC(g)
+	g.routeKServe()
+	g.routeControl()
+	g.mux.Handle("GET /metrics", c.Metrics)
+	g.mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
+		writeError(w, api.Errorf(api.NotFound, "no route %.200q; see /v2, /api/v1/status and /metrics", r.URL.Path))
+	})
+
+	protection := http.NewCrossOriginProtection()
+	protection.SetDenyHandler(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		writeJSON(w, http.StatusForbidden, api.ErrorBody{Error: "a web page of another origin may not send this request"})
+	}))
+	return protection.Handler(g)
+}
+
+func (g *gateway) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if r.ProtoMajor == 2 && strings.HasPrefix(r.Header.Get("Content-Type"), "application/grpc") {
+		g.serveGRPC(w, r)
+		return
+	}
+	g.mux.ServeHTTP(w, r)
+}
+
+// handle routes a path, and answers other methods in the protocol's own form.
+func (g *gateway) handle(method, path string, handler http.HandlerFunc) {
+	g.mux.HandleFunc(method+" "+path, handler)
+	g.mux.HandleFunc(path, func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Allow", method)
+		writeJSON(w, http.StatusMethodNotAllowed, api.ErrorBody{Error: "got method " + r.Method + ", want " + method})
+	})
+}
+
+// handleJSON routes a path whose reply is a value or an error.
+func (g *gateway) handleJSON(method, path string, reply func(*http.Request) (any, error)) {
+	g.handle(method, path, func(w http.ResponseWriter, r *http.Request) {
+		if value, err := reply(r); err != nil {
+			writeError(w, err)
+		} else {
+			writeJSON(w, http.StatusOK, value)
+		}
+	})
+}
+
+// statusCancelled is what nginx and Triton answer to a request that was called off.
+const statusCancelled = 499
+
+var statuses = map[api.Outcome]struct {
+	http int
+	grpc codes.Code
+}{
+	api.Invalid:     {http.StatusBadRequest, codes.InvalidArgument},
+	api.NotFound:    {http.StatusNotFound, codes.NotFound},
+	api.Stalled:     {http.StatusRequestTimeout, codes.DeadlineExceeded},
+	api.Conflict:    {http.StatusConflict, codes.AlreadyExists},
+	api.TooLarge:    {http.StatusRequestEntityTooLarge, codes.ResourceExhausted},
+	api.QueueFull:   {http.StatusTooManyRequests, codes.ResourceExhausted},
+	api.Displaced:   {http.StatusTooManyRequests, codes.ResourceExhausted},
+	api.Cancelled:   {statusCancelled, codes.Canceled},
+	api.Failed:      {http.StatusBadGateway, codes.Internal},
+	api.Unavailable: {http.StatusServiceUnavailable, codes.Unavailable},
+	api.Expired:     {http.StatusGatewayTimeout, codes.DeadlineExceeded},
+}
+
+func writeError(w http.ResponseWriter, err error) {
+	setRetryAfter(w.Header(), err)
+	writeJSON(w, statuses[api.OutcomeOf(err)].http, api.ErrorBody{Error: err.Error()})
+}
+
+func setRetryAfter(header http.Header, err error) {
+	const longestSeconds = 30
+	e, ok := errors.AsType[*api.Error](err)
+	if ok && (e.Outcome == api.QueueFull || e.Outcome == api.Displaced || e.Outcome == api.Unavailable) {
+		header.Set("Retry-After", strconv.Itoa(int(min(max(math.Ceil(e.RetryAfter.Seconds()), 1), longestSeconds))))
+	}
+}
+
+func writeJSON(w http.ResponseWriter, status int, value any) {
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(status)
+	_ = json.NewEncoder(w).Encode(value) // Only a client that left can make it fail.
+}

@@ -1,0 +1,85 @@
+package gateway
+
+import (
+	"cmp"
+	"net/http"
+
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/kserve"
+)
+
+func (g *gateway) routeKServe() {
+	g.handleJSON(http.MethodGet, "/v2", func(*http.Request) (any, error) { return serverMetadata, nil })
+	g.handleJSON(http.MethodGet, "/v2/health/live", func(*http.Request) (any, error) { return map[string]bool{"live": true}, nil })
+	g.handleJSON(http.MethodGet, "/v2/health/ready", func(*http.Request) (any, error) {
+		return map[string]bool{"ready": true}, g.Dispatcher.Ready()
+	})
+	for _, path := range []string{"/v2/models/{model}", "/v2/models/{model}/versions/{version}"} {
+		g.handleJSON(http.MethodGet, path, func(r *http.Request) (any, error) {
+			return g.metadata(r.Context(), r.PathValue("model"), r.PathValue("version"))
+		})
+		g.handleJSON(http.MethodGet, path+"/ready", g.modelReady)
+		g.handle(http.MethodPost, path+"/infer", g.infer)
+	}
+}
+
+func (g *gateway) modelReady(r *http.Request) (any, error) {
+	m, err := g.model(r.PathValue("model"), r.PathValue("version"))
+	if err != nil {
+		return nil, err
+	}
+	if !m.Ready() {
+		return nil, api.Errorf(api.Unavailable, "model %q has no ready replica", m.Name())
+	}
+	return map[string]any{"name": m.Name(), "ready": true}, nil
+}
+
+func (g *gateway) infer(w http.ResponseWriter, r *http.Request) {
+	var x exchange
+	body, err := g.answer(&x, w, r)
+	x.end(w.Header(), err)
+	if err != nil {
+		writeError(w, err)
+		return
+	}
+	body.SetHeader(w.Header())
+	g.writeBody(w, r.Header.Get("Accept-Encoding"), body.Chunks())
+}
+
+func (g *gateway) answer(x *exchange, w http.ResponseWriter, r *http.Request) (body kserve.Body, err error) {
+	badHeader := g.begin(x, r.Header, w.Header())
+	x.model, err = g.model(r.PathValue("model"), r.PathValue("version"))
+	if err = cmp.Or(err, badHeader); err != nil {
+		return body, err
+	}
+	if err := x.model.Await(r.Context(), x.request.Deadline); err != nil {
+		return body, err
+	}
+	in, kept, err := g.readRequest(w, r)
+	if err != nil {
+		return body, err
+	}
+	out, err := x.run(r.Context(), in, kept)
+	if err != nil {
+		return body, err
+	}
+	body, err = kserve.EncodeResponse(out, in.WantsBinary)
+	return body, malformed(err)
+}
+
+// readRequest also returns how many bytes of the body the request keeps alive.
+func (g *gateway) readRequest(w http.ResponseWriter, r *http.Request) (in kserve.Request, kept int, err error) {
+	body, err := g.readBody(w, r, r.Header.Get("Content-Encoding"))
+	if err != nil {
+		return in, 0, err
+	}
+	defer g.release(body)
+	text, binary, err := kserve.SplitBody(r.Header, body)
+	if err == nil {
+		in, err = kserve.DecodeRequest(text, binary, g.MaxRequestBytes)
+	}
+	if len(binary) > 0 {
+		kept = len(body)
+	}
+	return in, kept, malformed(err)
+}

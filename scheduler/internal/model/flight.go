@@ -1,0 +1,140 @@
+package model
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/internal/tensor"
+	"github.com/nomad-caravan/caravan/scheduler/batch"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+)
+
+// flight is a batch that is on a replica.
+type flight struct {
+	id          uint64
+	sent        time.Time
+	pieces      []piece
+	rows, bytes int
+	alone       bool // nothing else may be sent to the replica meanwhile
+}
+
+// piece is some or all of a request's rows.
+type piece struct {
+	req    *Request
+	part   batch.Part
+	inputs []tensor.Tensor
+}
+
+// take relies on the queue to give out a request's rows in order.
+func (req *Request) take(part batch.Part) piece {
+	p := piece{req: req, part: part, inputs: req.unsent}
+	if part.Start+part.Size < req.rows {
+		p.inputs, req.unsent = cut(req.unsent, part.Size)
+	}
+	return p
+}
+
+func cut(tensors []tensor.Tensor, rows int) (heads, tails []tensor.Tensor) {
+	both := make([]tensor.Tensor, 2*len(tensors))
+	heads, tails = both[:len(tensors):len(tensors)], both[len(tensors):]
+	for i, t := range tensors {
+		heads[i], tails[i] = t.Cut(rows)
+	}
+	return heads, tails
+}
+
+func rowsIn(pieces []piece) (rows int) {
+	for _, p := range pieces {
+		rows += p.part.Size
+	}
+	return rows
+}
+
+// launch spends one of r's credits.
+func (m *Model) launch(r *Replica, pieces []piece, alone bool) {
+	inputs, parts := make([]tensor.Tensor, len(r.contract.Inputs)), make([]tensor.Tensor, len(pieces))
+	for i, spec := range r.contract.Inputs {
+		for j, p := range pieces {
+			parts[j] = p.inputs[tensor.Index(p.inputs, spec.Name)]
+		}
+		inputs[i], _ = tensor.Join(parts) // The pieces fit r and are of one class, so they agree.
+	}
+
+	m.batches++
+	f := &flight{id: m.batches, sent: m.now, pieces: pieces, rows: rowsIn(pieces), bytes: tensor.TotalBytes(inputs), alone: alone}
+	for _, p := range pieces {
+		p.req.flying++
+		p.req.on, p.req.record.Replica, p.req.record.BatchRows = r, r.allocID(), f.rows
+	}
+	r.credits--
+	r.flights, r.rows, r.lastBatch = append(r.flights, f), r.rows+f.rows, f.id
+	m.send(r, replica.Batch{ID: f.id, Inputs: inputs})
+	m.watchSilence(r)
+}
+
+// land takes a result. An error means that r has broken the protocol.
+func (m *Model) land(now time.Time, r *Replica, result replica.Result) error {
+	i := slices.IndexFunc(r.flights, func(f *flight) bool { return f.id == result.ID })
+	switch {
+	case i < 0:
+		return fmt.Errorf("the replica answered batch %d, which it was not running", result.ID)
+	case result.Crashed:
+		m.lose(now, r, errors.New(result.Failure), result.Alone)
+		r.hangUpAt = now.Add(exitWait)
+		return nil
+	}
+	f := r.flights[i]
+	r.flights, r.rows = slices.Delete(r.flights, i, i+1), r.rows-f.rows
+	r.batches, r.busy = r.batches+1, r.busy+result.Busy
+
+	err := r.description.CheckOutputs(result.Outputs, f.rows)
+	if result.Failure != "" {
+		err = errors.New(result.Failure)
+	}
+	if err != nil {
+		m.ground(f, result.Busy, Failed)
+		m.bisect(now, r, f.pieces, err)
+		return nil
+	}
+	m.ground(f, result.Busy, Served)
+	r.pace.add(now, sample{bytes: f.bytes, busy: result.Busy})
+	rest := result.Outputs
+	for i, p := range f.pieces {
+		outputs := rest
+		if i < len(f.pieces)-1 {
+			outputs, rest = cut(rest, p.part.Size)
+		}
+		m.answer(now, p, outputs)
+	}
+	return nil
+}
+
+func (m *Model) ground(f *flight, busy time.Duration, fate Fate) {
+	for _, p := range f.pieces {
+		p.req.flying--
+	}
+	m.actions.Ran = append(m.actions.Ran, Ran{Rows: f.rows, Busy: busy, Fate: fate})
+}
+
+func (m *Model) answer(now time.Time, p piece, outputs []tensor.Tensor) {
+	req := p.req
+	if req.ended {
+		return
+	}
+	var err error
+	req.answers = append(req.answers, answer{start: p.part.Start, outputs: outputs})
+	if req.answerBytes += tensor.TotalBytes(outputs); req.answerBytes > replica.MaxBatchBytes {
+		err = api.Errorf(api.TooLarge, "the outputs are over the limit of %d bytes; send fewer rows", replica.MaxBatchBytes)
+	}
+	m.complete(now, p, err)
+}
+
+// complete leaves an ended request alone: its ID may be another's by now.
+func (m *Model) complete(now time.Time, p piece, err error) {
+	if !p.req.ended {
+		_ = m.queue.Complete(now, batch.Result{Part: p.part, Err: err}) // It fails only if the request has just ended.
+	}
+}

@@ -1,0 +1,302 @@
+// Package model makes every decision about one model: what to batch, where to
+// route it, what to retry and when to give up.
+//
+// It is pure. Events go in through a [Model]'s methods, with the time, and
+// [Model.Step] returns what an outer loop must then do.
+package model
+
+import (
+	"cmp"
+	"errors"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/scheduler/batch"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+)
+
+// forgetAfter bridges the gap in a rolling update between one replica leaving
+// the listing and the next joining it.
+const forgetAfter = 10 * time.Second
+
+// Limits are the scheduler's bounds on each model.
+type Limits struct {
+	MaxRequests, MaxBytes int
+	Aging                 time.Duration
+	// ReplicaWait is how long requests are held after the last replica was ready.
+	ReplicaWait time.Duration
+}
+
+// Actions is what a step has decided. It is good until the next event.
+type Actions struct {
+	// Dial starts connecting to a replica, again and again, and Drop stops for good.
+	Dial, Drop []*Replica
+	Send       []Send
+	// HangUp ends a replica's present connection.
+	HangUp []*Replica
+	// Ended holds each request that Submit admitted, exactly once.
+	Ended []*Request
+	// Ran is the batches that have ended, for metrics.
+	Ran []Ran
+	// Wake, unless zero, is when to step again even if nothing happens.
+	Wake time.Time
+	// Forget says that the model has no replica or request, and is not expected back.
+	Forget bool
+}
+
+// Send is a message for a replica.
+type Send struct {
+	To      *Replica
+	Message replica.Message
+}
+
+// Ran is a batch that has ended.
+type Ran struct {
+	Rows int
+	Busy time.Duration
+	Fate Fate
+}
+
+// Fate is how a batch ended. It is also a metric's label.
+type Fate string
+
+// The fates of a batch.
+const (
+	Served Fate = "served"
+	Failed Fate = "failed"
+	Lost   Fate = "lost"
+)
+
+// Model is one model's queue and replicas. It is not safe for concurrent use.
+type Model struct {
+	name   string
+	limits Limits
+	now    time.Time // of the step that is being taken
+
+	queue    batch.Scheduler
+	requests map[string]*Request
+	retries  []retry
+	batches  uint64
+
+	replicas []*Replica
+	// newest is the replica that speaks for the model. It stays when the last one
+	// has gone, so that requests can still be checked while they are held.
+	newest *Replica
+	// changed says that a replica has come, gone or changed state since the last step.
+	changed bool
+	// unready and empty are when the last ready replica, and the very last, went.
+	// Each is zero while there is one.
+	unready, empty time.Time
+
+	actions, spare Actions
+}
+
+// New returns a model with no replicas. The name is for messages.
+func New(now time.Time, name string, limits Limits) (*Model, error) {
+	queue, err := batch.New(batch.Config{
+		Policy: batch.ByPriority, MaxRequests: limits.MaxRequests, MaxBytes: limits.MaxBytes, Aging: limits.Aging,
+	})
+	return &Model{name: name, limits: limits, queue: queue, requests: map[string]*Request{}, unready: now, empty: now}, err
+}
+
+// Step decides what to do about the events since the last step, and the time.
+func (m *Model) Step(now time.Time) Actions {
+	m.now = now
+	m.watchReplicas()
+	if m.changed {
+		m.changed = false
+		m.review()
+	}
+	m.giveUp()
+	m.collect()
+	m.route()
+	m.collect()
+
+	done := m.actions
+	m.actions, m.spare = m.spare.emptied(), done
+	return done
+}
+
+// emptied keeps the memory of the lists that every request passes through.
+func (a Actions) emptied() Actions {
+	clear(a.Send)
+	clear(a.Ended)
+	return Actions{Send: a.Send[:0], Ended: a.Ended[:0], Ran: a.Ran[:0]}
+}
+
+// reached reports whether a time has come, and if not, asks to be woken for it.
+func (m *Model) reached(at time.Time) bool {
+	if !at.After(m.now) {
+		return true
+	}
+	if m.actions.Wake.IsZero() || at.Before(m.actions.Wake) {
+		m.actions.Wake = at
+	}
+	return false
+}
+
+func (m *Model) collect() {
+	ended, next := m.queue.Collect(m.now)
+	for _, status := range ended {
+		req := m.requests[status.Request.ID]
+		delete(m.requests, req.ID)
+		req.end(status, m.now)
+		m.actions.Ended = append(m.actions.Ended, req)
+	}
+	if !next.IsZero() {
+		m.reached(next)
+	}
+	if len(ended) > 0 {
+		m.pruneRetries()
+	}
+}
+
+// review brings the model up to date with its replicas.
+func (m *Model) review() {
+	ready := false
+	var newest *Replica
+	for _, r := range m.replicas {
+		ready = ready || r.state == api.Ready
+		if r.expected() && (newest == nil || r.readySince.After(newest.readySince)) {
+			newest = r
+		}
+	}
+	since(&m.unready, !ready, m.now)
+	since(&m.empty, len(m.replicas) == 0, m.now)
+	if !ready {
+		return
+	}
+
+	m.newest = newest
+	config := m.queue.Config()
+	config.Policy, config.MaxWait = batch.Policy(newest.description.Batching.Policy), newest.description.Batching.MaxWait
+	if m.queue.Configure(config) != nil { // A replica of a later release may name a policy that this one lacks.
+		config.Policy = batch.ByPriority
+		_ = m.queue.Configure(config)
+	}
+	m.abandon(func(req *Request) error {
+		if slices.ContainsFunc(m.replicas, func(r *Replica) bool { return r.expected() && req.fits(r) }) {
+			return nil
+		}
+		_, err := req.check(newest.contract)
+		return api.Errorf(api.Unavailable, "model %q was updated while the request waited, and no replica takes it now: %w", m.name, err)
+	})
+}
+
+// since keeps in at the time from which a condition has held, or zero.
+func since(at *time.Time, holds bool, now time.Time) {
+	if !holds {
+		*at = time.Time{}
+	} else if at.IsZero() {
+		*at = now
+	}
+}
+
+// HoldUntil returns when the model stops holding requests for a replica to
+// become ready, or zero if one is.
+func (m *Model) HoldUntil() time.Time {
+	if m.unready.IsZero() {
+		return time.Time{}
+	}
+	until := m.unready.Add(m.limits.ReplicaWait)
+	if forget := m.empty.Add(forgetAfter); !m.empty.IsZero() && forget.Before(until) {
+		return forget
+	}
+	return until
+}
+
+// Unavailable returns the error for a request that no replica can be had for.
+func (m *Model) Unavailable() error {
+	why := "none is listed in Nomad or Consul"
+	if len(m.replicas) > 0 {
+		r := m.replicas[0]
+		if why = "the one at " + r.Addr + " is " + string(r.state); r.err != nil {
+			why += " (" + r.err.Error() + ")"
+		}
+	}
+	return api.Errorf(api.Unavailable, "model %q has no ready replica: %s", m.name, why)
+}
+
+func (m *Model) giveUp() {
+	if until := m.HoldUntil(); !until.IsZero() && m.reached(until) {
+		m.abandon(func(*Request) error { return m.Unavailable() })
+	}
+	m.actions.Forget = !m.empty.IsZero() && m.reached(m.empty.Add(forgetAfter))
+}
+
+// abandon fails each request that is on no replica, and that reason has an error for.
+func (m *Model) abandon(reason func(*Request) error) {
+	for _, id := range slices.Sorted(maps.Keys(m.requests)) {
+		if req := m.requests[id]; req.flying == 0 {
+			if err := reason(req); err != nil {
+				_ = m.Cancel(m.now, id, err) // It fails only if the request has just ended.
+			}
+		}
+	}
+}
+
+// Description returns what the newest replica has said of itself, or nil if
+// none has yet been ready.
+func (m *Model) Description() *replica.Description {
+	if m.newest == nil {
+		return nil
+	}
+	return m.newest.description
+}
+
+// Ready reports whether a replica can take work.
+func (m *Model) Ready() bool { return m.unready.IsZero() }
+
+// Submit admits a request, or says why not. The model must have a [Model.Description].
+func (m *Model) Submit(now time.Time, req *Request) error {
+	req.record = api.Request{ID: req.ID, Model: m.name, Priority: req.Priority, Arrived: now, Deadline: req.Deadline}
+	if until := m.HoldUntil(); !until.IsZero() && !until.After(now) {
+		return m.Unavailable()
+	}
+	err := req.bind(m.newest)
+	for i := 0; err != nil && i < len(m.replicas); i++ {
+		if r := m.replicas[i]; r.expected() && req.bind(r) == nil {
+			err = nil
+		}
+	}
+	if err != nil {
+		return &api.Error{Outcome: api.Invalid, Err: err}
+	}
+	err = m.queue.Submit(now, batch.Request{
+		ID: req.ID, Priority: req.Priority, Deadline: req.Deadline, Size: req.rows, Bytes: req.Bytes, Class: req.class(),
+	})
+	if err != nil {
+		return m.refusal(now, req, err)
+	}
+	m.requests[req.ID] = req
+	return nil
+}
+
+func (m *Model) refusal(now time.Time, req *Request, err error) error {
+	switch stats := m.queue.Stats(); {
+	case errors.Is(err, batch.ErrFull):
+		full := api.Errorf(api.QueueFull, "model %q: %w, with %d requests and %d bytes", m.name, err, stats.Waiting+stats.Preempted, stats.Bytes).(*api.Error)
+		full.RetryAfter = m.timeToRun(now, stats.Size)
+		return full
+	case errors.Is(err, batch.ErrTooLarge):
+		return api.Errorf(api.TooLarge, "%w: got %d bytes, want at most %d", err, req.Bytes, m.limits.MaxBytes)
+	case errors.Is(err, batch.ErrDeadline):
+		return api.Errorf(api.Expired, "%w before the request was queued", err)
+	}
+	return api.Errorf(api.Conflict, "request %q: %w", req.ID, err)
+}
+
+func (m *Model) timeToRun(now time.Time, rows int) time.Duration {
+	var rowsPerSecond float64
+	for _, r := range m.replicas {
+		if busy, ok := r.pace.usual(now); ok && r.state == api.Ready {
+			rowsPerSecond += float64(r.description.Lanes*r.maxRows()) / cmp.Or(busy, 1).Seconds()
+		}
+	}
+	if rowsPerSecond == 0 {
+		return 0
+	}
+	return time.Duration(float64(rows) / rowsPerSecond * float64(time.Second))
+}

@@ -1,0 +1,218 @@
+package model
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"reflect"
+	"slices"
+	"time"
+
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/scheduler/batch"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+)
+
+const (
+	// unlistedGrace outlasts a Consul that has restarted empty and is filling again.
+	unlistedGrace = 2 * time.Minute
+	// exitWait is how long a worker that has crashed is given to exit. To connect
+	// again sooner might reach it, and make an innocent request look guilty.
+	exitWait = 2 * time.Second
+	// silenceGrace lets the supervisor be the one to find a hung worker.
+	silenceGrace = 5 * time.Second
+)
+
+// Endpoint is where a replica is listed. Either ID is empty if the listing lacks it.
+type Endpoint struct {
+	Addr, AllocID, JobID string
+}
+
+// Replica is one endpoint, through all of its connections.
+type Replica struct {
+	Endpoint
+	unlisted time.Time // zero while it is listed
+
+	state api.ReplicaState
+	err   error
+	// description outlasts a connection, since a worker that restarts in place
+	// comes back the same. Replicas with equal tensors share one contract.
+	description *replica.Description
+	contract    *replica.Loaded
+	readySince  time.Time
+	hangUpAt    time.Time
+
+	credits, recalls int
+	wanted           bool
+	flights          []*flight
+	rows             int // in flight
+	lastBatch        uint64
+	reserved         bool // for a retry, during one step
+	accepts          func(batch.Request) bool
+
+	pace    pace
+	batches int
+	busy    time.Duration
+}
+
+// expected reports whether the replica is ready, or has been and may be again.
+func (r *Replica) expected() bool { return r.description != nil && r.state != api.Draining }
+
+func (r *Replica) maxRows() int {
+	if r.description.Unbatched {
+		return 1
+	}
+	return r.description.Batching.MaxRows
+}
+
+func (r *Replica) allocID() string {
+	if r.AllocID == "" && r.description != nil {
+		return r.description.AllocID
+	}
+	return r.AllocID
+}
+
+func (r *Replica) status() api.Replica {
+	s := api.Replica{
+		AllocID: r.allocID(), JobID: r.JobID, Addr: r.Addr, State: r.state,
+		Running: len(r.flights), Batches: r.batches, BusySeconds: r.busy.Seconds(), Description: r.description,
+	}
+	if r.description != nil {
+		s.JobID = cmp.Or(s.JobID, r.description.JobID)
+	}
+	if r.err != nil {
+		s.Error = r.err.Error()
+	}
+	return s
+}
+
+// List gives the model's endpoints, as discovery now sees them. A replica that
+// is missing from the list stays for a while if it still answers.
+func (m *Model) List(now time.Time, endpoints []Endpoint) {
+	fresh := make(map[Endpoint]bool, len(endpoints))
+	for _, e := range endpoints {
+		fresh[e] = true
+	}
+	for _, r := range m.replicas {
+		since(&r.unlisted, !fresh[r.Endpoint], now)
+		delete(fresh, r.Endpoint)
+	}
+	for _, e := range endpoints {
+		if fresh[e] {
+			delete(fresh, e)
+			r := &Replica{Endpoint: e, state: api.Connecting}
+			r.accepts = func(queued batch.Request) bool { return m.accepts(r, queued) }
+			m.replicas, m.actions.Dial, m.changed = append(m.replicas, r), append(m.actions.Dial, r), true
+		}
+	}
+}
+
+// Connected says that a handshake with r has succeeded.
+func (m *Model) Connected(r *Replica) { r.state = api.Starting }
+
+// Disconnected says that r's connection has ended, or that none could be made.
+func (m *Model) Disconnected(now time.Time, r *Replica, err error) {
+	r.hangUpAt = time.Time{}
+	if r.state == api.Connecting && r.err != nil && errors.Is(err, ErrHungUp) {
+		return // The reason for hanging up says more.
+	}
+	m.lose(now, r, fmt.Errorf("connection lost: %w", err), false)
+	r.err = err
+}
+
+// ErrHungUp is the reason to give [Model.Disconnected] after an [Actions.HangUp].
+var ErrHungUp = errors.New("the scheduler hung up")
+
+// Receive takes a message from r.
+func (m *Model) Receive(now time.Time, r *Replica, message replica.Message) {
+	if r.state == api.Connecting { // It has crashed or been hung up on, and is only waited for.
+		if _, ok := message.(replica.Draining); ok {
+			r.hangUpAt = now
+		}
+		return
+	}
+	if err := m.receive(now, r, message); err != nil {
+		m.hangUp(now, r, err)
+	}
+}
+
+func (m *Model) receive(now time.Time, r *Replica, message replica.Message) error {
+	switch message := message.(type) {
+	case replica.Ready:
+		if r.state != api.Starting {
+			return errors.New("the replica said twice that it is ready")
+		}
+		return m.welcome(now, r, &message.Description)
+	case replica.Draining:
+		r.state, m.changed = api.Draining, true
+	case replica.Grant:
+		r.credits, r.wanted = r.credits+int(message.Credits), false
+	case replica.Recall:
+		r.recalls++
+	case replica.Result:
+		return m.land(now, r, message)
+	default:
+		return fmt.Errorf("the replica sent an unexpected %T", message)
+	}
+	return nil
+}
+
+func (m *Model) welcome(now time.Time, r *Replica, d *replica.Description) error {
+	switch {
+	case r.AllocID != "" && d.AllocID != "" && d.AllocID != r.AllocID:
+		// A stale listing, whose port has gone to what may be another model.
+		return fmt.Errorf("allocation %.36s answers on the port that is listed for %s", d.AllocID, r.AllocID)
+	case d.Lanes < 1 || d.Batching.MaxRows < 1 || d.Batching.MaxWait < 0 || len(d.Inputs) == 0 || len(d.Outputs) == 0:
+		return errors.New("the replica's description lacks lanes, batching, inputs or outputs")
+	}
+	r.contract = &replica.Loaded{Inputs: d.Inputs, Outputs: d.Outputs, Unbatched: d.Unbatched}
+	for _, other := range m.replicas {
+		if other != r && reflect.DeepEqual(other.contract, r.contract) {
+			r.contract = other.contract
+			break
+		}
+	}
+	if r.description == nil {
+		r.readySince = now
+	}
+	r.description, r.state, r.err, m.changed = d, api.Ready, nil, true
+	return nil
+}
+
+func (m *Model) hangUp(now time.Time, r *Replica, why error) {
+	m.lose(now, r, why, false)
+	r.hangUpAt = now
+}
+
+// watchReplicas ends the connections, and drops the replicas, whose time has come.
+func (m *Model) watchReplicas() {
+	m.replicas = slices.DeleteFunc(m.replicas, func(r *Replica) bool {
+		if !r.unlisted.IsZero() && r.state != api.Connecting && r.state != api.Draining && m.reached(r.unlisted.Add(unlistedGrace)) {
+			r.state, m.changed = api.Draining, true
+		}
+		switch {
+		case len(r.flights) > 0:
+			m.watchSilence(r)
+		case r.state == api.Draining:
+			m.hangUp(m.now, r, errors.New("the replica has drained"))
+		}
+		if !r.hangUpAt.IsZero() && m.reached(r.hangUpAt) {
+			r.hangUpAt, m.actions.HangUp = time.Time{}, append(m.actions.HangUp, r)
+		}
+		drop := !r.unlisted.IsZero() && r.state == api.Connecting
+		if drop {
+			m.actions.Drop, m.changed = append(m.actions.Drop, r), true
+		}
+		return drop
+	})
+}
+
+// watchSilence is for a replica that is frozen along with its supervisor.
+func (m *Model) watchSilence(r *Replica) {
+	if timeout := r.description.BatchTimeout; timeout > 0 {
+		limit := replica.CreditsPerLane*timeout + silenceGrace
+		if m.reached(r.flights[0].sent.Add(limit)) {
+			m.hangUp(m.now, r, fmt.Errorf("no answer to a batch in %v", limit))
+		}
+	}
+}

@@ -1,0 +1,214 @@
+package model
+
+import (
+	"cmp"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/internal/tensor"
+	"github.com/nomad-caravan/caravan/scheduler/batch"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+)
+
+// Request is an inference request. The model owns it from [Model.Submit] until
+// it is among a step's [Actions.Ended].
+type Request struct {
+	ID       string
+	Priority batch.Priority
+	Deadline time.Time
+	// Inputs are valid, and in any order.
+	Inputs []tensor.Tensor
+	// Outputs names those that are wanted, or is empty for all.
+	Outputs []string
+	// Bytes is the memory that the inputs keep alive.
+	Bytes int
+	// Done is for the outer loop, which tells the client through it.
+	Done chan struct{}
+
+	contract *replica.Loaded // the tensors that it was checked against
+	rows     int
+	unsent   []tensor.Tensor
+
+	// flying counts its pieces on a replica. They are all on one, so that a
+	// poisonous request cannot crash many at once.
+	flying int
+	on     *Replica
+	// suspect says that a replica has been lost under it.
+	suspect bool
+
+	answers     []answer
+	answerBytes int
+	ended       bool
+	err         error
+	record      api.Request
+}
+
+// answer is the outputs for a request's rows from start on.
+type answer struct {
+	start   int
+	outputs []tensor.Tensor
+}
+
+// bind checks the request against a replica's tensors, and counts its rows by them.
+func (req *Request) bind(r *Replica) error {
+	rows, err := req.check(r.contract)
+	if err != nil {
+		return err
+	}
+	// With a dimension of 0, a few bytes could ask for any amount of work.
+	if rows > r.maxRows() && rows > tensor.TotalBytes(req.Inputs) {
+		return fmt.Errorf("input %q: got %d rows that hold no data, want at most %d", req.Inputs[0].Name, rows, r.maxRows())
+	}
+	slices.SortFunc(req.Inputs, func(a, b tensor.Tensor) int { return strings.Compare(a.Name, b.Name) })
+	req.contract, req.rows, req.unsent, req.record.Rows = r.contract, rows, req.Inputs, rows
+	return nil
+}
+
+func (req *Request) fits(r *Replica) bool {
+	if req.contract == r.contract {
+		return true
+	}
+	_, err := req.check(r.contract)
+	return err == nil && req.contract.Unbatched == r.contract.Unbatched
+}
+
+func (req *Request) check(l *replica.Loaded) (rows int, err error) {
+	for i, t := range req.Inputs {
+		spec, err := find(l.Inputs, "input", t.Name)
+		switch {
+		case err != nil:
+			return 0, err
+		case tensor.Index(req.Inputs, t.Name) < i:
+			return 0, fmt.Errorf("input %q: got it twice, want it once", t.Name)
+		}
+		if err := checkInput(l, spec, t, req.Inputs[0]); err != nil {
+			return 0, fmt.Errorf("input %q: %w", t.Name, err)
+		}
+	}
+	for _, spec := range l.Inputs {
+		if tensor.Index(req.Inputs, spec.Name) < 0 {
+			return 0, fmt.Errorf("input %q is missing: want %v %v", spec.Name, spec.Datatype, l.WholeShape(spec, tensor.Varies))
+		}
+	}
+	for i, name := range req.Outputs {
+		if _, err := find(l.Outputs, "output", name); err != nil {
+			return 0, err
+		}
+		if slices.Index(req.Outputs, name) < i {
+			return 0, fmt.Errorf("output %q: got it twice, want it once", name)
+		}
+	}
+	if l.Unbatched {
+		return 1, nil
+	}
+	return req.Inputs[0].Rows(), nil
+}
+
+func find(specs []tensor.Spec, role, name string) (tensor.Spec, error) {
+	if i := slices.IndexFunc(specs, func(s tensor.Spec) bool { return s.Name == name }); i >= 0 {
+		return specs[i], nil
+	}
+	names := make([]string, len(specs))
+	for i, s := range specs {
+		names[i] = s.Name
+	}
+	return tensor.Spec{}, fmt.Errorf("%s %.100q is not one of the model's: want one of %q", role, name, names)
+}
+
+func checkInput(l *replica.Loaded, spec tensor.Spec, t, first tensor.Tensor) error {
+	switch {
+	case t.Datatype != spec.Datatype:
+		return fmt.Errorf("got datatype %v, want %v", t.Datatype, spec.Datatype)
+	case l.Unbatched && !spec.Shape.Allows(t.Shape):
+		return fmt.Errorf("got shape %v, want %v", t.Shape, spec.Shape)
+	case l.Unbatched:
+		return nil
+	case len(t.Shape) == 0 || !spec.Shape.Allows(t.Shape[1:]):
+		return fmt.Errorf("got shape %v, want %v, whose first dimension counts rows", t.Shape, l.WholeShape(spec, tensor.Varies))
+	case t.Rows() == 0:
+		return errors.New("got 0 rows, want 1 or more")
+	case t.Rows() != first.Rows():
+		return fmt.Errorf("got %d rows, want %d as in input %q", t.Rows(), first.Rows(), first.Name)
+	}
+	return nil
+}
+
+// class is the shape of one row of each input. Requests that fit the same
+// replica agree in their names and datatypes already, and a replica gives every
+// output, so nothing else can tell two of them apart.
+func (req *Request) class() string {
+	key := make([]byte, 0, 32)
+	for _, t := range req.Inputs {
+		for _, d := range t.Shape[min(1, len(t.Shape)):] {
+			key = binary.AppendUvarint(key, uint64(d))
+		}
+	}
+	return string(key)
+}
+
+func (req *Request) describe(s batch.Status, now time.Time) api.Request {
+	r := req.record
+	r.State, r.Priority = s.State, s.Request.Priority
+	r.WaitSeconds = now.Sub(s.Arrived).Seconds()
+	if !s.Started.IsZero() {
+		r.WaitSeconds, r.RunSeconds = s.Started.Sub(s.Arrived).Seconds(), now.Sub(s.Started).Seconds()
+	}
+	return r
+}
+
+func (req *Request) end(s batch.Status, now time.Time) {
+	switch {
+	case errors.Is(s.Err, batch.ErrDisplaced):
+		req.err = &api.Error{Outcome: api.Displaced, Err: s.Err}
+	case errors.Is(s.Err, batch.ErrDeadline) && s.Started.IsZero():
+		req.err = api.Errorf(api.Expired, "%w after %v in the queue; the request was not run", s.Err, now.Sub(s.Arrived).Round(time.Millisecond))
+	case errors.Is(s.Err, batch.ErrDeadline):
+		req.err = api.Errorf(api.Expired, "%w %v after the request reached a replica", s.Err, now.Sub(s.Started).Round(time.Millisecond))
+	case s.Err != nil:
+		req.err = s.Err
+	}
+	req.ended, req.record = true, req.describe(s, now)
+}
+
+// Record describes a request that has been submitted, and has ended or been
+// refused. It has no outcome yet.
+func (req *Request) Record() api.Request { return req.record }
+
+// Answer returns an ended request's outputs, put together again if it was split.
+func (req *Request) Answer() ([]tensor.Tensor, error) {
+	if req.err != nil {
+		return nil, req.err
+	}
+	first := req.answers[0].outputs
+	if len(req.answers) == 1 && len(req.Outputs) == 0 {
+		return first, nil
+	}
+	names := req.Outputs
+	if len(names) == 0 {
+		for _, t := range first {
+			names = append(names, t.Name)
+		}
+	}
+
+	slices.SortFunc(req.answers, func(a, b answer) int { return cmp.Compare(a.start, b.start) })
+	outputs, parts := make([]tensor.Tensor, len(names)), make([]tensor.Tensor, len(req.answers))
+	for i, name := range names {
+		for j, a := range req.answers {
+			at := tensor.Index(a.outputs, name)
+			if at < 0 {
+				return nil, fmt.Errorf("the request was split among replicas, and one has no output %q", name)
+			}
+			parts[j] = a.outputs[at]
+		}
+		var err error
+		if outputs[i], err = tensor.Join(parts); err != nil {
+			return nil, fmt.Errorf("the request was split, and the answers disagree: %w", err)
+		}
+	}
+	return outputs, nil
+}

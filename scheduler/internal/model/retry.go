@@ -1,0 +1,130 @@
+package model
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/nomad-caravan/caravan/scheduler/batch"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+)
+
+// retry is a batch to run again. It goes before anything in the queue.
+type retry struct {
+	pieces []piece
+	// lostOn is set if the pieces were on that replica when it was lost. They
+	// then run alone, and elsewhere if they can.
+	lostOn *Replica
+}
+
+// bisect answers a batch that failed without harm to its worker. Each half is
+// tried again, until the request that is to blame is in a batch of its own.
+func (m *Model) bisect(now time.Time, r *Replica, pieces []piece, err error) {
+	if len(pieces) == 1 {
+		m.complete(now, pieces[0], fmt.Errorf("replica %s failed the request: %w", r.allocID(), err))
+		return
+	}
+	m.retries = append(m.retries, retry{pieces: pieces}.halves()...)
+	for _, p := range pieces {
+		p.req.noteRetry()
+	}
+	m.pruneRetries()
+}
+
+func (req *Request) noteRetry() {
+	if !req.ended {
+		req.record.Retries++
+	}
+}
+
+// lose answers the end of r's connection, or a crash, which says with proven
+// that the worker held just one batch.
+//
+// Requests that were there in company are tried again, each alone. One that was
+// alone is failed, with one exception: a lost connection may mean that the
+// replica was merely killed, so the first earns another try if another replica
+// is ready. A poisonous request thus costs two workers at most.
+func (m *Model) lose(now time.Time, r *Replica, why error, proven bool) {
+	var pieces []piece
+	for _, f := range r.flights {
+		m.ground(f, 0, Lost)
+		pieces = append(pieces, f.pieces...)
+	}
+	m.changed = m.changed || r.state != api.Connecting
+	r.state, r.err, r.flights = api.Connecting, why, nil
+	r.rows, r.credits, r.recalls, r.wanted = 0, 0, 0, false
+	if len(pieces) == 0 {
+		return
+	}
+
+	first := pieces[0].req
+	alone := !slices.ContainsFunc(pieces, func(p piece) bool { return p.req != first })
+	elsewhere := slices.ContainsFunc(m.replicas, func(other *Replica) bool { return other.state == api.Ready && first.fits(other) })
+	if alone && (proven || first.suspect || !elsewhere) {
+		m.complete(now, pieces[0], fmt.Errorf("replica %s failed while it ran this request alone: %w", r.allocID(), why))
+		return
+	}
+	for _, p := range pieces {
+		p.req.suspect = true
+		p.req.noteRetry()
+		m.retries = append(m.retries, retry{pieces: []piece{p}, lostOn: r})
+	}
+	m.pruneRetries()
+}
+
+func (m *Model) pruneRetries() {
+	for i := range m.retries {
+		m.retries[i].pieces = slices.DeleteFunc(m.retries[i].pieces, func(p piece) bool { return p.req.ended })
+	}
+	m.retries = slices.DeleteFunc(m.retries, func(t retry) bool { return len(t.pieces) == 0 })
+}
+
+// routeRetries sends the retries that can go, and reserves a replica for each
+// that cannot, so that fresh work does not keep it waiting.
+func (m *Model) routeRetries() {
+	for i := 0; i < len(m.retries); {
+		t := m.retries[i]
+		r := m.replicaFor(t)
+		switch {
+		case r == nil:
+			i++
+		case rowsIn(t.pieces) > r.maxRows() || slices.ContainsFunc(t.pieces, func(p piece) bool { return !p.req.canGoTo(r) }):
+			m.retries = slices.Replace(m.retries, i, i+1, t.halves()...)
+		case r.lanesBusy() || t.lostOn != nil && len(r.flights) > 0 || !m.hasCredit(r):
+			r.reserved = true
+			i++
+		default:
+			r.reserved = t.lostOn != nil
+			m.launch(r, t.pieces, r.reserved)
+			m.retries = slices.Delete(m.retries, i, i+1)
+		}
+	}
+}
+
+func (m *Model) replicaFor(t retry) *Replica {
+	var candidates []*Replica
+	for _, r := range m.replicas {
+		if r.state == api.Ready && !r.reserved && t.pieces[0].req.canGoTo(r) {
+			candidates = append(candidates, r)
+		}
+	}
+	if len(candidates) > 1 {
+		candidates = slices.DeleteFunc(candidates, func(r *Replica) bool { return r == t.lostOn })
+	}
+	if len(candidates) == 0 {
+		return nil
+	}
+	return choose(candidates)
+}
+
+// halves divides a retry between its pieces, or else divides its one piece.
+func (t retry) halves() []retry {
+	if half := len(t.pieces) / 2; half > 0 {
+		return []retry{{t.pieces[:half:half], t.lostOn}, {t.pieces[half:], t.lostOn}}
+	}
+	a, b := t.pieces[0], t.pieces[0]
+	a.part.Size /= 2
+	b.part = batch.Part{ID: a.part.ID, Start: a.part.Start + a.part.Size, Size: b.part.Size - a.part.Size}
+	a.inputs, b.inputs = cut(a.inputs, a.part.Size)
+	return []retry{{[]piece{a}, t.lostOn}, {[]piece{b}, t.lostOn}}
+}

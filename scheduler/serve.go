@@ -1,0 +1,142 @@
+package scheduler
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"sync"
+	"time"
+
+	consul "github.com/hashicorp/consul/api"
+	"github.com/hashicorp/go-hclog"
+	nomad "github.com/hashicorp/nomad/api"
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"github.com/nomad-caravan/caravan/internal/version"
+	"github.com/nomad-caravan/caravan/scheduler/internal/discovery"
+	"github.com/nomad-caravan/caravan/scheduler/internal/dispatch"
+	"github.com/nomad-caravan/caravan/scheduler/internal/gateway"
+	"github.com/nomad-caravan/caravan/scheduler/internal/model"
+)
+
+const (
+	// firstListingWait keeps clients in the listen backlog while a scheduler that
+	// has just restarted learns its models, so that they do not get a 404.
+	firstListingWait = 2 * time.Second
+	idleTimeout      = 5 * time.Minute
+	maxHeaderBytes   = 64 << 10
+	// lastWords is for the replies to the requests that a drain could not finish.
+	lastWords = time.Second
+)
+
+// serve runs a scheduler until ctx ends, and then lets its requests finish.
+func serve(ctx context.Context, c config, listener net.Listener, log hclog.Logger) error {
+	sources, err := c.sources()
+	if err != nil {
+		return err
+	}
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	dispatcher := dispatch.New(dispatch.Config{Namespace: c.Namespace, Log: log, Metrics: registry, Limits: model.Limits{
+		MaxRequests: int(c.Queue.MaxRequests), MaxBytes: int(c.Queue.MaxBytes), Aging: c.Queue.Aging.Duration, ReplicaWait: c.Queue.ReplicaWait.Duration,
+	}})
+	defer dispatcher.Close()
+	defer watch(sources, dispatcher)()
+
+	server := newServer(c, dispatcher, sources, registry, log)
+	defer server.Close()
+	log.Info("listening", "addr", listener.Addr(), "version", version.Number)
+	if addr, ok := listener.Addr().(*net.TCPAddr); ok && !addr.IP.IsLoopback() {
+		log.Warn("anyone who can reach this address can call every model, and steer every request")
+	}
+	failed := make(chan error, 1)
+	go func() { failed <- server.Serve(listener) }()
+	select {
+	case err := <-failed:
+		return err
+	case <-ctx.Done():
+	}
+
+	log.Info("stopping; requests under way may finish", "timeout", c.DrainTimeout)
+	defer time.AfterFunc(c.DrainTimeout.Duration, dispatcher.Close).Stop()
+	drain, cancel := context.WithTimeout(context.Background(), c.DrainTimeout.Duration+lastWords)
+	defer cancel()
+	_ = server.Shutdown(drain) // Close ends what is left.
+	<-failed
+	return nil
+}
+
+func newServer(c config, d *dispatch.Dispatcher, sources []discovery.Source, metrics prometheus.Gatherer, log hclog.Logger) *http.Server {
+	g := gateway.Config{
+		Dispatcher: d, Metrics: promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}), Settings: c,
+		Timeout: c.Requests.Timeout.Duration, StallTimeout: c.Requests.StallTimeout.Duration,
+		MaxRequestBytes: int(c.Requests.MaxBytes), MaxReadingBytes: int(c.Requests.MaxReadingBytes),
+	}
+	for _, source := range sources {
+		if n, ok := source.(discovery.Nomad); ok {
+			g.Rolls = n.Rolls
+		}
+	}
+	var protocols http.Protocols
+	protocols.SetHTTP1(true)
+	protocols.SetUnencryptedHTTP2(true)
+	return &http.Server{
+		Handler: gateway.New(g), Protocols: &protocols,
+		ReadTimeout: g.StallTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeaderBytes,
+		ErrorLog: log.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Debug}),
+	}
+}
+
+// watch feeds the dispatcher until stop. It returns once each source has been
+// heard from, or has had its chance.
+func watch(sources []discovery.Source, d *dispatch.Dispatcher) (stop func()) {
+	ctx, cancel := context.WithCancel(context.Background())
+	var watchers, first sync.WaitGroup
+	for _, source := range sources {
+		first.Add(1)
+		heard := sync.OnceFunc(first.Done)
+		defer time.AfterFunc(firstListingWait, heard).Stop()
+		watchers.Go(func() {
+			discovery.Watch(ctx, source, func(instances []discovery.Instance, err error) {
+				d.Report(source.Name(), instances, err)
+				heard()
+			})
+		})
+	}
+	first.Wait()
+	return func() {
+		cancel()
+		watchers.Wait()
+	}
+}
+
+func (c config) sources() (sources []discovery.Source, err error) {
+	if c.Nomad.Enabled {
+		settings := nomad.DefaultConfig()
+		settings.Address = cmp.Or(c.Nomad.Address, settings.Address)
+		client, err := nomad.NewClient(settings)
+		if err != nil {
+			return nil, fmt.Errorf("set up the Nomad client: %w", err)
+		}
+		sources = append(sources, discovery.Nomad{Client: client})
+	}
+	if address := cmp.Or(c.Consul.Address, os.Getenv(consul.HTTPAddrEnvName)); c.Consul.Enabled && address != "" {
+		settings := consul.DefaultConfig()
+		settings.Address = address
+		client, err := consul.NewClient(settings)
+		if err != nil {
+			return nil, fmt.Errorf("set up the Consul client: %w", err)
+		}
+		sources = append(sources, discovery.Consul{Client: client})
+	}
+	if len(sources) == 0 {
+		return nil, errors.New("there is nowhere to find replicas: enable Nomad, or give Consul's address")
+	}
+	return sources, nil
+}
