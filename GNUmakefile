@@ -4,7 +4,9 @@ export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
 TOOLS := $(addprefix .tools/,bin/nomad bin/consul bin/nomad-1.9.7 bin/ptxas lib/libonnxruntime.so bin/python)
 INTEROP_PYTHON := .tools/bin/python-interop
 
-.PHONY: help build tools test lint generate gpu-check
+PYTHON_FILES = $(shell find . -name .tools -prune -o -name '*.py' -print)
+
+.PHONY: help build tools demo test interop bench lint generate gpu-check
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -14,20 +16,34 @@ build: ## Build bin/caravan
 
 tools: $(TOOLS) ## Install the programs and libraries that tests use, under .tools
 
+demo: .tools/bin/nomad build ## Run the search example on a private cluster
+	PATH="$(CURDIR)/.tools/bin:$$PATH" go run ./internal/demo
+
 test: tools ## Run the unit tests, then the end-to-end tests on real Nomad and Consul
-	go test -race $$(go list ./... | grep -v '/e2e$$')
+	go test -race $$(go list ./... | grep -Ev '/e2e(/interop)?$$')
 	go test -count=1 -timeout=20m ./e2e
 
-lint: ## Check format, vet, lint and go.mod
+interop: .tools/bin/nomad .tools/lib/libonnxruntime.so $(INTEROP_PYTHON) ## Drive a real cluster with the stock tritonclient
+	CARAVAN_TEST_NO_SKIP=1 go test -count=1 -timeout=20m -v ./e2e/interop
+
+bench: tools ## Run every benchmark, one package at a time
+	go test -p 1 -timeout=60m -run '^$$' -bench . ./...
+
+lint: $(INTEROP_PYTHON) ## Check the Go, go.mod and the Python
 	go vet ./...
 	go tool -modfile=tools/lint/go.mod golangci-lint run
 	go mod tidy -diff
+	$(INTEROP_PYTHON) -m ruff format --no-cache --check $(PYTHON_FILES)
+	$(INTEROP_PYTHON) -m ruff check --no-cache --extend-select ANN,B,I,UP --ignore ANN401 $(PYTHON_FILES)
+	$(INTEROP_PYTHON) -m mypy --cache-dir .tools/mypy --strict --ignore-missing-imports $(PYTHON_FILES)
 
 generate: ## Regenerate the code that comes from .proto files
 	go generate ./...
 
 gpu-check: ## Build dist/gpu-check, a folder that checks a machine's GPU, and run it
-	go run ./driver/internal/gpucheck/pack dist/gpu-check
+	rm -rf dist/gpu-check
+	go build -trimpath -ldflags='-s -w' -o dist/gpu-check/gpu-check ./driver/internal/gpucheck
+	cp -r examples dist/gpu-check/
 	dist/gpu-check/gpu-check
 
 $(TOOLS) $(INTEROP_PYTHON):

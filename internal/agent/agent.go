@@ -72,8 +72,7 @@ func (a *Agent) Resume(ctx context.Context) error {
 }
 
 // ClientEnv returns the environment for a program that uses this Nomad, and
-// the Consul that it uses. With none, that is an address that leads nowhere,
-// since the default one might lead to the user's own.
+// the Consul that it uses, if one of the extra files or the config names one.
 func (a *Agent) ClientEnv() ([]string, error) {
 	var self struct {
 		Config struct{ Consuls []struct{ Addr string } }
@@ -84,7 +83,7 @@ func (a *Agent) ClientEnv() ([]string, error) {
 		return nil, fmt.Errorf("read Nomad's config: %w", err)
 	}
 	env := append(Environ(), "NOMAD_ADDR="+a.Addr)
-	if consuls := self.Config.Consuls; len(consuls) > 0 {
+	if consuls := self.Config.Consuls; len(consuls) > 0 && consuls[0].Addr != noConsul {
 		env = append(env, "CONSUL_HTTP_ADDR="+consuls[0].Addr)
 	}
 	return env, nil

@@ -48,11 +48,15 @@ func AllowPaths(paths ...string) string {
 	return fmt.Sprintf("allow_paths = [%s]\n", strings.Join(quoted, ", "))
 }
 
+// noConsul leads nowhere. Nomad's default might lead to the user's own Consul.
+const noConsul = "unix:///nonexistent/consul.sock"
+
 //go:embed agent.hcl.tmpl
 var agentHCL string
 
 var agentTemplate = template.Must(template.New("agent").Funcs(template.FuncMap{
-	"quote": func(elements ...string) string { return strconv.Quote(strings.Join(elements, "/")) },
+	"noConsul": func() string { return noConsul },
+	"quote":    func(elements ...string) string { return strconv.Quote(strings.Join(elements, "/")) },
 }).Parse(agentHCL))
 
 func (c Config) path(name string) string { return filepath.Join(c.Dir, name) }

@@ -11,9 +11,10 @@ import (
 	"github.com/nomad-caravan/caravan/internal/agent"
 )
 
-// makeDir makes the agent's folder inside parent, so that removing it cannot
-// take a file of the user's along. undo removes the parents that it had to make.
-func makeDir(parent string, notes io.Writer) (dir string, undo func(), err error) {
+// MakeDir makes a folder that tasks can enter. It is a new one inside parent, so
+// that removing it cannot take a file of the user's along. undo removes the
+// parents that it had to make, once they are empty.
+func MakeDir(parent string, notes io.Writer) (dir string, undo func(), err error) {
 	var made []string
 	undo = func() {
 		for _, path := range made {

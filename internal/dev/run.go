@@ -28,7 +28,7 @@ func Run(ctx context.Context, o Options, notes io.Writer, use func(context.Conte
 	if err != nil {
 		return err
 	}
-	dir, undo, err := makeDir(o.Dir, notes)
+	dir, undo, err := MakeDir(o.Dir, notes)
 	if err != nil {
 		return err
 	}
