@@ -1,0 +1,69 @@
+"""Writes the ONNX models that the tests call into the folder given as the argument."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import onnx
+from huggingface_hub import hf_hub_download
+from onnx import TensorProto, helper
+
+MINILM = "Xenova/all-MiniLM-L6-v2"
+
+# Every datatype that both ONNX and NumPy have, by its name in KServe v2.
+DATATYPES = {
+    "BOOL": TensorProto.BOOL,
+    "UINT8": TensorProto.UINT8,
+    "UINT16": TensorProto.UINT16,
+    "UINT32": TensorProto.UINT32,
+    "UINT64": TensorProto.UINT64,
+    "INT8": TensorProto.INT8,
+    "INT16": TensorProto.INT16,
+    "INT32": TensorProto.INT32,
+    "INT64": TensorProto.INT64,
+    "FP16": TensorProto.FLOAT16,
+    "FP32": TensorProto.FLOAT,
+    "FP64": TensorProto.DOUBLE,
+    "BYTES": TensorProto.STRING,
+}
+
+
+def identity() -> onnx.GraphProto:
+    """Gives in_DATATYPE back as out_DATATYPE, for every datatype at once."""
+
+    def tensors(prefix: str) -> list[onnx.ValueInfoProto]:
+        return [
+            helper.make_tensor_value_info(prefix + name, kind, ["rows", "width"])
+            for name, kind in DATATYPES.items()
+        ]
+
+    nodes = [helper.make_node("Identity", [f"in_{n}"], [f"out_{n}"]) for n in DATATYPES]
+    return helper.make_graph(nodes, "identity", tensors("in_"), tensors("out_"))
+
+
+def scale() -> onnx.GraphProto:
+    """Has no dimension of rows: it multiplies a matrix by a scalar."""
+    return helper.make_graph(
+        [helper.make_node("Mul", ["matrix", "factor"], ["product"])],
+        "scale",
+        [
+            helper.make_tensor_value_info("matrix", TensorProto.FLOAT, [2, 3]),
+            helper.make_tensor_value_info("factor", TensorProto.FLOAT, []),
+        ],
+        [helper.make_tensor_value_info("product", TensorProto.FLOAT, [2, 3])],
+    )
+
+
+def main(folder: Path) -> None:
+    os.umask(0o022)  # Tasks may run as nobody.
+    opsets = [helper.make_opsetid("", 17)]
+    for graph in identity(), scale():
+        model = helper.make_model(graph, ir_version=8, opset_imports=opsets)
+        onnx.save(model, folder / f"{graph.name}.onnx")
+    shutil.copyfile(hf_hub_download(MINILM, "onnx/model.onnx"), folder / "minilm.onnx")
+    shutil.copyfile(hf_hub_download(MINILM, "tokenizer.json"), folder / "minilm.json")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,87 @@
+variable "model" {
+  description = "The absolute path of a .onnx file, under the driver's allow_paths."
+  type        = string
+}
+
+variable "name" {
+  description = "What clients call the model, and the job's ID."
+  type        = string
+  default     = "onnx"
+}
+
+variable "max_rows" {
+  description = "The most rows in one batch."
+  type        = number
+  default     = 32
+}
+
+variable "cpu" {
+  description = "In MHz. Each core's worth gets a thread."
+  type        = number
+  default     = 500
+}
+
+variable "memory" {
+  description = "In MiB. Allow about three times the model's size."
+  type        = number
+  default     = 1024
+}
+
+variable "gpu_gib" {
+  description = "Run on this many GiB of a shared GPU. With 0, run on the CPU."
+  type        = number
+  default     = 0
+}
+
+job "onnx" {
+  id   = var.name
+  name = var.name
+
+  group "onnx" {
+    network {
+      port "infer" {}
+    }
+
+    service {
+      name     = var.name
+      port     = "infer"
+      provider = "nomad"
+      tags     = ["caravan"]
+
+      check {
+        type     = "http"
+        path     = "/ready"
+        interval = "2s"
+        timeout  = "1s"
+      }
+    }
+
+    task "onnx" {
+      driver       = "kernel"
+      kill_timeout = "30s"
+
+      config {
+        onnx {
+          model = var.model
+        }
+
+        batching {
+          max_rows = var.max_rows
+        }
+      }
+
+      resources {
+        cpu    = var.cpu
+        memory = var.memory
+
+        dynamic "device" {
+          for_each = var.gpu_gib > 0 ? ["nvidia/vram"] : []
+          labels   = [device.value]
+          content {
+            count = var.gpu_gib
+          }
+        }
+      }
+    }
+  }
+}
