@@ -1,0 +1,131 @@
+package nvml
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"regexp"
+	"slices"
+
+	"github.com/prometheus/procfs"
+)
+
+// maxMemory is beyond any card. A larger figure is garbage, and would become
+// millions of shares.
+const maxMemory = 4 << 40
+
+// Memory is in bytes. What the driver keeps for itself is neither Used nor Free,
+// except under drivers before 510, which count it as Used.
+type Memory struct {
+	Total int64 `json:"total"`
+	Used  int64 `json:"used"`
+	Free  int64 `json:"free"`
+}
+
+func newMemory(total, used, free uint64) (*Memory, error) {
+	if total < MiB || total > maxMemory || used > total || free > total {
+		return nil, fmt.Errorf("NVML reports %d bytes used and %d free of %d, which cannot be", used, free, total)
+	}
+	return &Memory{int64(total), int64(used), int64(free)}, nil
+}
+
+func (m *Memory) totalMiB() *int64 {
+	if m == nil {
+		return nil
+	}
+	return new(m.Total / MiB)
+}
+
+// Memory reads a card's or an instance's own memory. A part that shares the
+// system's has none, and returns [ErrNotSupported].
+func (d Device) Memory() (Memory, error) {
+	m, err := d.begin().memory()
+	if err != nil {
+		return Memory{}, err
+	}
+	return *m, nil
+}
+
+func (p pass) memory() (*Memory, error) {
+	v2, errV2 := ask(p, "nvmlDeviceGetMemoryInfo_v2", p.handle.GetMemoryInfo_v2)
+	if errV2 == nil {
+		return p.plausible(newMemory(v2.Total, v2.Used, v2.Free))
+	}
+	v1, err := ask(p, "nvmlDeviceGetMemoryInfo", p.handle.GetMemoryInfo)
+	switch {
+	case errors.Is(err, ErrNoSymbol):
+		return nil, errV2
+	case err != nil:
+		return nil, err
+	}
+	return p.plausible(newMemory(v1.Total, v1.Used, v1.Free))
+}
+
+func (p pass) plausible(m *Memory, err error) (*Memory, error) {
+	if err != nil {
+		p.gaps = append(p.gaps, err)
+	}
+	return m, err
+}
+
+func (p pass) bar1() (*Memory, error) {
+	m, err := ask(p, "nvmlDeviceGetBAR1MemoryInfo", p.handle.GetBAR1MemoryInfo)
+	if err != nil {
+		return nil, err
+	}
+	return p.plausible(newMemory(m.Bar1Total, m.Bar1Used, m.Bar1Free))
+}
+
+var unifiedParts = regexp.MustCompile(`\b(GB10|Jetson|Tegra|Orin|Thor|nvgpu)\b`)
+
+// sizeMemory takes a part with no memory to report as sharing the system's, if
+// it has no window on the bus either or is known to. One refused query is not
+// enough to offer a discrete card as large as its host.
+func (p pass) sizeMemory(info *Info) {
+	memory, err := p.memory()
+	bar1, errBAR1 := p.bar1()
+	if errors.Is(err, ErrNotSupported) && (errors.Is(errBAR1, ErrNotSupported) || unifiedParts.MatchString(info.Name)) {
+		info.UnifiedMemory = true
+		memory, _ = p.plausible(systemMemory())
+	}
+	info.MemoryMiB, info.BAR1MiB = memory.totalMiB(), bar1.totalMiB()
+}
+
+func systemMemory() (*Memory, error) {
+	proc, err := procfs.NewDefaultFS()
+	if err != nil {
+		return nil, err
+	}
+	m, err := proc.Meminfo()
+	if err != nil {
+		return nil, err
+	}
+	if m.MemTotalBytes == nil || m.MemAvailableBytes == nil {
+		return nil, errors.New("/proc/meminfo lacks MemTotal or MemAvailable")
+	}
+	total, free := *m.MemTotalBytes, *m.MemAvailableBytes
+	return newMemory(total, total-free, free)
+}
+
+// Process is one that computes on a card.
+type Process struct {
+	PID   int    `json:"pid"` // in the host's namespace
+	Bytes *int64 `json:"bytes,omitempty"`
+}
+
+// Processes includes the clients of MPS, and is in order of PID.
+func (d Device) Processes() ([]Process, error) { return d.begin().processes() }
+
+func (p pass) processes() ([]Process, error) {
+	direct, err := ask(p, "nvmlDeviceGetComputeRunningProcesses", p.handle.GetComputeRunningProcesses)
+	if err != nil {
+		return nil, err
+	}
+	clients, _ := ask(p, "nvmlDeviceGetMPSComputeRunningProcesses", p.handle.GetMPSComputeRunningProcesses)
+	processes := []Process{}
+	for _, process := range slices.Concat(direct, clients) {
+		processes = append(processes, Process{int(process.Pid), number(process.UsedGpuMemory)})
+	}
+	slices.SortStableFunc(processes, func(a, b Process) int { return cmp.Compare(a.PID, b.PID) })
+	return slices.CompactFunc(processes, func(a, b Process) bool { return a.PID == b.PID }), nil
+}

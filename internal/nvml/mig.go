@@ -1,0 +1,100 @@
+package nvml
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
+)
+
+// maxInstances is far above the seven that cards have.
+const maxInstances = 64
+
+// Instance is a MIG instance.
+type Instance struct {
+	UUID            string `json:"uuid"`
+	Name            string `json:"name,omitempty"`    // the card's and the profile
+	Profile         string `json:"profile,omitempty"` // such as 3g.40gb
+	MemoryMiB       *int64 `json:"memory_mib,omitempty"`
+	SMs             *int64 `json:"sm_count,omitempty"`
+	GPUInstance     *int64 `json:"gpu_instance,omitempty"`
+	ComputeInstance *int64 `json:"compute_instance,omitempty"`
+
+	index int
+}
+
+// findInstances fails rather than guess: a card must not be offered whole while
+// it is split, nor lose its instances to one bad answer.
+func (p pass) findInstances(info *Info) error {
+	var mode int
+	err := p.call("nvmlDeviceGetMigMode", func() (code gonvml.Return) {
+		mode, _, code = p.handle.GetMigMode()
+		return code
+	})
+	if info.MIG = err == nil && mode == gonvml.DEVICE_MIG_ENABLE; !info.MIG {
+		return unlessAbsent(err)
+	}
+	n, err := ask(p, "nvmlDeviceGetMaxMigDeviceCount", p.handle.GetMaxMigDeviceCount)
+	if err != nil {
+		return unlessAbsent(err)
+	}
+	for index := range min(n, maxInstances) {
+		instance, err := p.instance(index)
+		switch {
+		case err == nil:
+			info.Instances = append(info.Instances, instance.describe(index, info.Name))
+		case errors.Is(err, ErrNotFound), errors.Is(err, errInvalidArgument): // a hole
+		case errors.As(err, new(Code)) && !Absent(err):
+			return err
+		default:
+			p.gaps = append(p.gaps, err)
+		}
+	}
+	return nil
+}
+
+func unlessAbsent(err error) error {
+	if Absent(err) {
+		return nil
+	}
+	return err
+}
+
+type instancePass struct {
+	pass
+	uuid string
+}
+
+// instance gets a handle anew, since handles go stale when instances change.
+func (p pass) instance(index int) (instancePass, error) {
+	handle, err := get(p.library, "nvmlDeviceGetMigDeviceHandleByIndex", func() (gonvml.Device, gonvml.Return) {
+		return p.handle.GetMigDeviceHandleByIndex(index)
+	})
+	if err != nil {
+		return instancePass{}, err
+	}
+	uuid, err := p.on(handle).uuid()
+	return instancePass{p.on(handle), uuid}, err
+}
+
+func (p instancePass) describe(index int, card string) Instance {
+	memory, _ := p.memory()
+	attributes, _ := ask(p.pass, "nvmlDeviceGetAttributes", p.handle.GetAttributes)
+	instance := Instance{
+		UUID:            p.uuid,
+		Name:            askText(p.pass, "nvmlDeviceGetName", p.handle.GetName),
+		MemoryMiB:       memory.totalMiB(),
+		SMs:             positive(number(attributes.MultiprocessorCount)),
+		GPUInstance:     askNumber(p.pass, "nvmlDeviceGetGpuInstanceId", p.handle.GetGpuInstanceId),
+		ComputeInstance: askNumber(p.pass, "nvmlDeviceGetComputeInstanceId", p.handle.GetComputeInstanceId),
+		index:           index,
+	}
+	_, instance.Profile, _ = strings.Cut(instance.Name, " MIG ")
+	if instance.Profile == "" && attributes.GpuInstanceSliceCount > 0 {
+		// Under the card's own name it would be grouped with whole cards, and given their memory.
+		instance.Profile = fmt.Sprintf("%dg.%dgb", attributes.GpuInstanceSliceCount, (attributes.MemorySizeMB+1023)/1024)
+		instance.Name = strings.TrimSpace(card + " MIG " + instance.Profile)
+	}
+	return instance
+}
