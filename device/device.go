@@ -1,10 +1,127 @@
-// Package device is one of the parts of the caravan binary.
+// Package device is Caravan's device plugin for Nomad. It offers NVIDIA cards
+// and MIG instances whole, as nomad-device-nvidia does, or cards by the GiB, and
+// reports their load and health.
 package device
 
-import "github.com/spf13/cobra"
+import (
+	"context"
+	"slices"
+	"sync"
 
-// Commands returns this part of the command line.
-func Commands() []*cobra.Command { return nil }
+	"github.com/hashicorp/go-hclog"
+	"github.com/spf13/cobra"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/nomad-caravan/caravan/device/internal/monitor"
+	"github.com/nomad-caravan/caravan/internal/nomadplugin"
+	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
+)
+
+// pluginName must not be nomad-device-nvidia's: of two plugins with one name,
+// Nomad silently keeps the higher version.
+const pluginName = "caravan"
 
 // Serve runs the plugin until Nomad ends it.
-func Serve() {}
+func Serve() {
+	ctx, stop := context.WithCancel(context.Background())
+	defer stop()
+	log := nomadplugin.NewLogger()
+	p := &plugin{log: log}
+	// Not before it is needed: Nomad launches plugins just to check their config.
+	p.monitor = sync.OnceValue(func() *monitor.Monitor {
+		m := monitor.New(p.config.monitorOptions(log))
+		go m.Run(ctx)
+		return m
+	})
+	nomadplugin.ServeDevice(pluginName, p, log)
+}
+
+// Commands returns this part of the command line.
+func Commands() []*cobra.Command { return []*cobra.Command{devicesCommand()} }
+
+type plugin struct {
+	pb.UnimplementedDevicePluginServer
+	log     hclog.Logger
+	config  config
+	monitor func() *monitor.Monitor
+}
+
+func (p *plugin) Configure(c config, _ *pb.NomadDriverConfig) error {
+	p.config = c
+	return c.validate()
+}
+
+// Fingerprint never fails, since Nomad would drop the plugin for good.
+func (p *plugin) Fingerprint(_ *pb.Empty, stream grpc.ServerStreamingServer[pb.DeviceFingerprint]) error {
+	var (
+		sent   *pb.DeviceFingerprint
+		warned []problem
+	)
+	return p.follow(stream.Context(), func(s *monitor.Snapshot) error {
+		inventory := takeInventory(p.config, s)
+		for _, problem := range inventory.problems {
+			if !slices.Contains(warned, problem) {
+				p.log.Warn(problem.Cause, "fix", problem.Fix)
+			}
+		}
+		warned = inventory.problems
+		if next := fingerprint(inventory.offers); sent == nil || !proto.Equal(next, sent) {
+			sent = next
+			return stream.Send(next)
+		}
+		return nil
+	})
+}
+
+func (p *plugin) Stats(req *pb.DeviceStatsRequest, stream grpc.ServerStreamingServer[pb.DeviceStatsResponse]) error {
+	if p.config.Enabled {
+		p.monitor().SetInterval(stream.Context(), req.GetCollectionInterval().AsDuration())
+	}
+	round := -1
+	return p.follow(stream.Context(), func(s *monitor.Snapshot) error {
+		if s.Round == round {
+			return nil
+		}
+		round = s.Round
+		return stream.Send(statistics(takeInventory(p.config, s).offers))
+	})
+}
+
+// follow hands over snapshots until ctx ends. A disabled plugin has one, with no cards.
+func (p *plugin) follow(ctx context.Context, send func(*monitor.Snapshot) error) (err error) {
+	if !p.config.Enabled {
+		if err := send(&monitor.Snapshot{}); err != nil {
+			return err
+		}
+		<-ctx.Done()
+		return ctx.Err()
+	}
+	for s := (*monitor.Snapshot)(nil); err == nil; {
+		if s, err = p.monitor().Next(ctx, s); err == nil {
+			err = send(s)
+		}
+	}
+	return err
+}
+
+func (p *plugin) Reserve(ctx context.Context, req *pb.ReserveRequest) (*pb.ReserveResponse, error) {
+	if len(req.GetDeviceIds()) == 0 {
+		return &pb.ReserveResponse{Reservation: &pb.Reservation{}}, nil
+	}
+	if !p.config.Enabled {
+		return nil, status.Error(codes.FailedPrecondition, "plugin disabled")
+	}
+	s, err := p.monitor().Next(ctx, nil)
+	if err != nil {
+		return nil, err
+	}
+	held, envs, err := reserve(takeInventory(p.config, s).offers, req.GetDeviceIds())
+	if err != nil {
+		return nil, status.Error(codes.InvalidArgument, err.Error())
+	}
+	nodes := host{root: "/", log: p.log}.deviceNodes(ctx, held)
+	return &pb.ReserveResponse{Reservation: &pb.Reservation{Envs: envs, Devices: nodes}}, nil
+}

@@ -3,7 +3,11 @@
 package reservation
 
 import (
+	"crypto/sha256"
+	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -13,6 +17,10 @@ const (
 	VisibleDevices = "NVIDIA_VISIBLE_DEVICES"
 	// ShareGiB is set only for a share of a card.
 	ShareGiB = "CARAVAN_GPU_SHARE_GIB"
+
+	// blockPrefix starts a variable that repeats the others for one device block,
+	// as "UUID,UUID" or "UUID:GIB". Of the others, Nomad keeps only the last block's.
+	blockPrefix = "CARAVAN_GPU_BLOCK_"
 )
 
 // GPUs is what one task holds. The zero value holds nothing.
@@ -23,7 +31,7 @@ type GPUs struct {
 	ShareGiB int `json:"share_gib,omitempty"`
 }
 
-// Env returns the variables that the device plugin gives the task.
+// Env returns the variables that tell a task what it holds.
 func (g GPUs) Env() map[string]string {
 	env := map[string]string{}
 	if len(g.UUIDs) > 0 {
@@ -35,19 +43,66 @@ func (g GPUs) Env() map[string]string {
 	return env
 }
 
-// FromEnv undoes [GPUs.Env]. Give it the variables that came from device
-// plugins alone: a jobspec can put anything in the task's own.
-func FromEnv(env map[string]string) (GPUs, error) {
-	var g GPUs
-	if ids := env[VisibleDevices]; ids != "" {
-		g.UUIDs = strings.Split(ids, ",")
+// BlockEnv is [GPUs.Env] for one of a task's device blocks, which Nomad gave
+// the IDs, in a form that survives being merged with its other blocks'.
+func (g GPUs) BlockEnv(deviceIDs []string) map[string]string {
+	env := g.Env()
+	value := env[VisibleDevices]
+	if g.ShareGiB > 0 {
+		value += ":" + env[ShareGiB]
 	}
-	if text, ok := env[ShareGiB]; ok {
-		gib, err := strconv.Atoi(text)
-		if err != nil || gib < 1 {
-			return GPUs{}, fmt.Errorf("%s: got %q, want a whole number of GiB", ShareGiB, text)
+	sum := sha256.Sum256([]byte(strings.Join(deviceIDs, ",")))
+	env[fmt.Sprintf("%s%X", blockPrefix, sum[:6])] = value
+	return env
+}
+
+// FromEnv undoes [GPUs.Env], or adds up the blocks of [GPUs.BlockEnv]. Give it
+// the variables that came from device plugins alone: a jobspec can put anything
+// in the task's own.
+func FromEnv(env map[string]string) (GPUs, error) {
+	var all GPUs
+	for _, name := range slices.Sorted(maps.Keys(env)) {
+		if !strings.HasPrefix(name, blockPrefix) {
+			continue
 		}
-		g.ShareGiB = gib
+		uuids, gib, shared := strings.Cut(env[name], ":")
+		block, err := parse(uuids, gib, shared)
+		if err == nil {
+			err = all.add(block)
+		}
+		if err != nil {
+			return GPUs{}, err
+		}
+	}
+	if all.UUIDs != nil {
+		return all, nil
+	}
+	gib, shared := env[ShareGiB]
+	return parse(env[VisibleDevices], gib, shared)
+}
+
+func parse(uuids, gib string, shared bool) (g GPUs, err error) {
+	if uuids != "" {
+		g.UUIDs = strings.Split(uuids, ",")
+	}
+	if shared {
+		if g.ShareGiB, err = strconv.Atoi(gib); err != nil || g.ShareGiB < 1 {
+			return GPUs{}, fmt.Errorf("%s: got %q, want a whole number of GiB", ShareGiB, gib)
+		}
 	}
 	return g, nil
+}
+
+func (g *GPUs) add(block GPUs) error {
+	switch {
+	case g.UUIDs == nil:
+		*g = block
+	case g.ShareGiB == 0 && block.ShareGiB == 0:
+		g.UUIDs = append(g.UUIDs, block.UUIDs...)
+	case slices.Equal(g.UUIDs, block.UUIDs):
+		g.ShareGiB += block.ShareGiB
+	default:
+		return errors.New(`a task with a share can hold no other card: give it one device "nvidia/vram" block and no other`)
+	}
+	return nil
 }

@@ -1,0 +1,205 @@
+package monitor
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/url"
+	"os"
+	"path/filepath"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/google/renameio/v2"
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/nomad-caravan/caravan/internal/nvml"
+	"github.com/nomad-caravan/caravan/internal/nvml/health"
+)
+
+// recordVersion changes only for a format that older releases would misread.
+const recordVersion = 1
+
+// A record keeps an unhealthy card's faults through a restart of the plugin.
+type record struct {
+	Version int    `json:"version"`
+	BootID  string `json:"boot_id"`
+	// Index and Card name a card that can no longer name itself.
+	Index  int          `json:"index"`
+	Card   nvml.Info    `json:"card"`
+	Health health.State `json:"health"`
+}
+
+// Store is a folder with a record for each unhealthy card, and none for others.
+type Store struct {
+	Dir string
+	// ReadOnly is for any reader but the plugin.
+	ReadOnly bool
+}
+
+// DefaultDir needs neither a home nor a login session, which a service may lack.
+func DefaultDir() string {
+	if uid := os.Geteuid(); uid != 0 {
+		return fmt.Sprintf("/var/tmp/caravan-faults-%d", uid)
+	}
+	return "/run/caravan-faults"
+}
+
+func (s Store) path(uuid string) string { return filepath.Join(s.Dir, url.PathEscape(uuid)+".json") }
+
+func bootID() (string, error) {
+	id, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return string(bytes.TrimSpace(id)), err
+}
+
+// checkOwner keeps another user from making the folder first, and with it cards sick or well.
+func (s Store) checkOwner() error {
+	info, err := os.Lstat(s.Dir)
+	if err != nil || s.ReadOnly {
+		return err
+	}
+	if owner := int(info.Sys().(*syscall.Stat_t).Uid); owner != os.Geteuid() && owner != 0 {
+		return fmt.Errorf("%s belongs to user %d; set state_dir to a folder of the agent's own", s.Dir, owner)
+	}
+	return nil
+}
+
+// load returns the records of this boot that it can read.
+func (s Store) load() ([]record, error) {
+	if err := s.checkOwner(); errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	boot, err := bootID()
+	if err != nil {
+		return nil, err
+	}
+	entries, err := os.ReadDir(s.Dir)
+	var records []record
+	for _, entry := range entries {
+		if filepath.Ext(entry.Name()) != ".json" {
+			continue
+		}
+		r, readErr := readRecord(filepath.Join(s.Dir, entry.Name()))
+		if err = errors.Join(err, readErr); readErr == nil && r.BootID == boot {
+			records = append(records, r)
+		}
+	}
+	return records, err
+}
+
+func readRecord(path string) (r record, err error) {
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return r, err
+	}
+	if err := json.Unmarshal(data, &r); err != nil {
+		return r, fmt.Errorf("read %s: %w", path, err)
+	}
+	if r.Version != recordVersion || r.Card.UUID == "" {
+		return r, fmt.Errorf("read %s: not a fault record of version %d", path, recordVersion)
+	}
+	return r, nil
+}
+
+func (s Store) save(r record) (err error) {
+	r.Version = recordVersion
+	if r.BootID, err = bootID(); err != nil {
+		return err
+	}
+	data, err := json.MarshalIndent(r, "", "  ")
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(os.MkdirAll(s.Dir, 0o755), s.checkOwner()); err != nil {
+		return err
+	}
+	return renameio.WriteFile(s.path(r.Card.UUID), append(data, '\n'), 0o644, renameio.WithTempDir(s.Dir))
+}
+
+// Recorded lists the cards that have a record.
+func (s Store) Recorded() ([]string, error) {
+	records, err := s.load()
+	var uuids []string
+	for _, r := range records {
+		uuids = append(uuids, r.Card.UUID)
+	}
+	return uuids, err
+}
+
+// Clear removes a card's record. A running plugin then forgives its faults.
+func (s Store) Clear(uuid string) error { return os.Remove(s.path(uuid)) }
+
+// touch also keeps cleaners of temporary folders away from a record.
+func (s Store) touch(uuid string) error { return os.Chtimes(s.path(uuid), time.Now(), time.Now()) }
+
+// restore brings back the card of the first stored record that matches, if any.
+func (m *Monitor) restore(matches func(record) bool) *card {
+	i := slices.IndexFunc(m.stored, matches)
+	if i < 0 {
+		return nil
+	}
+	r := m.stored[i]
+	m.stored = slices.Delete(m.stored, i, i+1)
+	c := &card{Card: Card{Info: r.Card, Health: r.Health}, saved: []byte{}}
+	m.cards[r.Card.UUID] = c
+	return c
+}
+
+// remember brings a card's record, and the log, up to date with its health.
+func (m *Monitor) remember(c *card) {
+	store, uuid := m.options.Store, c.Info.UUID
+	if store.ReadOnly {
+		return
+	}
+	if c.saved != nil && errors.Is(store.touch(uuid), fs.ErrNotExist) {
+		c.saved = nil
+		c.Health.Forgive()
+	}
+	reason := c.Health.Reason(nvml.Instance{})
+	if err := c.save(store, reason); err != nil {
+		m.logOnce(hclog.Error, "cannot store the card's health, so a restart will forget it", uuid, errors.New(store.Dir+": "+rootCause(err).Error()))
+	}
+	switch {
+	case reason == c.reason:
+	case reason == "":
+		m.options.Log.Info("card is healthy again", "card", uuid)
+	default:
+		m.options.Log.Warn("card is unhealthy", "card", uuid, "reason", reason)
+	}
+	c.reason = reason
+}
+
+// rootCause drops the names of temporary files, which differ at every try.
+func rootCause(err error) error {
+	if errno, ok := errors.AsType[syscall.Errno](err); ok {
+		return errno
+	}
+	return err
+}
+
+func (c *card) save(store Store, reason string) error {
+	if reason == "" {
+		if c.saved == nil {
+			return nil
+		}
+		c.saved = nil
+		return store.Clear(c.Info.UUID)
+	}
+	// Energy rises at every poll, and the mark from the time of the fault will do.
+	state := c.Health
+	state.Marks.EnergyMJ = 0
+	key, err := json.Marshal(state)
+	if err != nil || bytes.Equal(key, c.saved) {
+		return err
+	}
+	if err := store.save(record{Index: c.index, Card: c.Info, Health: c.Health}); err != nil {
+		return err
+	}
+	c.saved = key
+	return nil
+}
