@@ -7,7 +7,7 @@
 //	library.UpdateCard(card.UUID, func(c *nvmltest.Card) { c.Used = 10 * nvmltest.GiB })
 //	library.XID(card.UUID, 79)
 //
-// A process can load only one NVML, so a second Library needs a second process.
+// A process can load only one NVML, so a test that opens it itself uses [Shared].
 package nvmltest
 
 import (
@@ -23,10 +23,12 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/google/renameio/v2"
+	"github.com/google/uuid"
 
 	"github.com/nomad-caravan/caravan/internal/nvml"
 )
@@ -59,15 +61,28 @@ type Library struct {
 	tb      testing.TB
 	mu      sync.Mutex
 	machine Machine
-	updates int64
 }
 
 // New returns a library that reports the cards, with minor numbers in their order.
 func New(tb testing.TB, cards ...Card) *Library {
 	tb.Helper()
-	dir, err := os.MkdirTemp("", "nvml") //nolint:usetesting // tb.TempDir is closed to tasks that run as nobody
+	return newIn(tb, filepath.Join(os.TempDir(), "nvml-"+uuid.NewString()), cards)
+}
+
+// Shared is [New] for a test that loads the library into its own process. The
+// path is the same at every call, so such tests must not run in parallel.
+func Shared(tb testing.TB, cards ...Card) *Library {
+	tb.Helper()
+	return newIn(tb, sharedDir, cards)
+}
+
+var sharedDir = filepath.Join(os.TempDir(), "nvml-"+uuid.NewString())
+
+// newIn does not use tb.TempDir, which is closed to tasks that run as nobody.
+func newIn(tb testing.TB, dir string, cards []Card) *Library {
+	tb.Helper()
 	l := &Library{Path: filepath.Join(dir, nvml.DefaultLibrary), StateDir: filepath.Join(dir, "state"), tb: tb}
-	l.must(err)
+	l.must(os.Mkdir(dir, 0o755))
 	tb.Cleanup(func() { os.RemoveAll(dir) })
 	l.must(os.Chmod(dir, 0o755))
 	for _, log := range []string{".events", ".calls"} {
@@ -138,6 +153,8 @@ func (l *Library) Omit(symbols ...string) {
 	l.must(renameio.WriteFile(l.Path, image, 0o755, renameio.IgnoreUmask()))
 }
 
+var updates atomic.Int64
+
 // Update changes what the library reports, in one step.
 func (l *Library) Update(change func(*Machine)) {
 	l.tb.Helper()
@@ -145,11 +162,10 @@ func (l *Library) Update(change func(*Machine)) {
 	defer l.mu.Unlock()
 	change(&l.machine)
 	// The library tells versions apart by their times, and the clock's are too coarse.
-	l.updates++
 	next := l.Path + ".next"
 	l.must(os.WriteFile(next, l.machine.replies(), 0o644))
 	l.must(os.Chmod(next, 0o644))
-	l.must(os.Chtimes(next, time.Time{}, time.Unix(l.updates, 0)))
+	l.must(os.Chtimes(next, time.Time{}, time.Unix(updates.Add(1), 0)))
 	l.must(os.Rename(next, l.Path+".replies"))
 }
 
