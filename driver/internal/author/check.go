@@ -94,7 +94,7 @@ func (c *check) checkBackend(cmd *cobra.Command, task jobspec.Task, inputs []ten
 		if err != nil {
 			return compileOnly(cmd, &task.Kernel, host.Tools)
 		}
-		host.GPUs.UUIDs = []string{card.Name}
+		host.GPUs.UUIDs = []string{card.UUID}
 	}
 	e, err := task.Kernel.Open(cmd.Context(), host)
 	if err != nil {

@@ -11,6 +11,8 @@ import (
 // Card is the first GPU in CUDA_VISIBLE_DEVICES.
 type Card struct {
 	Name string
+	// UUID starts with "GPU-" even for a MIG instance, which CUDA does not tell apart.
+	UUID string
 	// Arch is the compute capability, as 90 for sm_90.
 	Arch int
 	SMs  int
@@ -39,7 +41,9 @@ func OpenCard(library string) (*Card, error) {
 	}
 
 	var name [256]byte
-	err = d.DeviceName(&name[0], int32(len(name)), c.device)
+	var id [16]byte
+	err = errors.Join(d.DeviceName(&name[0], int32(len(name)), c.device), d.DeviceUUID(&id, c.device))
+	c.UUID = fmt.Sprintf("GPU-%x-%x-%x-%x-%x", id[:4], id[4:6], id[6:8], id[8:10], id[10:])
 	attribute := func(id int32) int {
 		var value int32
 		err = errors.Join(err, d.DeviceAttribute(&value, id, c.device))

@@ -19,6 +19,7 @@ type driver struct {
 
 	DeviceGet       func(device *int32, ordinal int32) error          `symbol:"cuDeviceGet"`
 	DeviceName      func(name *byte, length, device int32) error      `symbol:"cuDeviceGetName"`
+	DeviceUUID      func(uuid *[16]byte, device int32) error          `symbol:"cuDeviceGetUuid_v2"`
 	DeviceAttribute func(value *int32, attribute, device int32) error `symbol:"cuDeviceGetAttribute"`
 	ContextRetain   func(context *handle, device int32) error         `symbol:"cuDevicePrimaryCtxRetain"`
 	ContextRelease  func(device int32) error                          `symbol:"cuDevicePrimaryCtxRelease_v2"`

@@ -104,6 +104,7 @@ int cuInit(unsigned) {
 }
 
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, ok; }
+int cuDeviceGetUuid_v2(char* uuid, int) { return memset(uuid, 0xd0, 16), ok; }
 int cuDeviceGetName(char* name, int length, int) { return snprintf(name, length, "Test double"), ok; }
 
 int cuDeviceGetAttribute(int* value, int attribute, int) {

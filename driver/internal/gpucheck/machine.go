@@ -1,0 +1,122 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/nomad-caravan/caravan/driver/internal/engine"
+	"github.com/nomad-caravan/caravan/driver/internal/jobspec"
+	"github.com/nomad-caravan/caravan/driver/internal/kernel"
+	"github.com/nomad-caravan/caravan/driver/internal/kernel/cuda"
+	"github.com/nomad-caravan/caravan/internal/tensor"
+)
+
+const echoWidth = 16
+
+// machine is the card under test, and what a worker on it would be given.
+type machine struct {
+	examples         string
+	batches, vectors int
+
+	card  *cuda.Card
+	nvrtc *cuda.NVRTC
+	host  engine.Host
+}
+
+func (m *machine) find() (err error) {
+	m.host = engine.Host{Cores: 1, MaxRows: 32, CacheDir: os.TempDir(), Tools: engine.FindTools(engine.Tools{}), Log: hclog.NewNullLogger()}
+	if m.card, err = cuda.OpenCard(m.host.Tools.CUDADriver); err != nil {
+		return fmt.Errorf("there is no GPU to check: %w", err)
+	}
+	m.host.GPUs.UUIDs = []string{m.card.UUID}
+	if m.nvrtc, err = cuda.LoadNVRTC(m.host.Tools.NVRTC); err != nil {
+		return fmt.Errorf("%s is here, but LD_LIBRARY_PATH must lead to NVRTC: %w", m.card.Name, err)
+	}
+	if m.examples == "" {
+		self, err := os.Executable()
+		m.examples = filepath.Join(filepath.Dir(self), "examples")
+		return err
+	}
+	return nil
+}
+
+func (m *machine) example(name string, variables ...string) (*kernel.Config, error) {
+	task, err := jobspec.Read(filepath.Join(m.examples, name, "job.nomad.hcl"), "", variables)
+	return &task.Kernel, err
+}
+
+// withEcho runs work on the echo example, after any changes to its config.
+func (m *machine) withEcho(ctx context.Context, work func(engine.Engine) error, changes ...func(*kernel.Config) error) error {
+	config, err := m.example("echo")
+	if err != nil {
+		return err
+	}
+	for _, change := range changes {
+		if err := change(config); err != nil {
+			return err
+		}
+	}
+	return m.with(ctx, config, work)
+}
+
+func (m *machine) with(ctx context.Context, config *kernel.Config, work func(engine.Engine) error) error {
+	e, err := config.Open(ctx, m.host)
+	if err != nil {
+		return err
+	}
+	if err := work(e); err != nil || e.Broken().Err() != nil {
+		return err
+	}
+	return e.Close()
+}
+
+// body replaces echo's function, which keeps its tensors.
+func (m *machine) body(code string) func(*kernel.Config) error {
+	return func(c *kernel.Config) error {
+		c.Source, c.Lanes = filepath.Join(m.host.CacheDir, "body.cu"), 1
+		source := "__device__ void run(const caravan::Batch& batch) {" + code + "}\nCARAVAN_KERNEL(run, .block_threads = 32);\n"
+		return os.WriteFile(c.Source, []byte(source), 0o600)
+	}
+}
+
+// echo sends rows that no other n gives, and fails unless they come back.
+func echo(e engine.Engine, rows, n int) error {
+	x := make([]uint32, rows*echoWidth)
+	for i := range x {
+		x[i] = uint32(n<<9+i) &^ (1 << 30) // Never a NaN, whose bits a card may change.
+	}
+	outputs, _, err := e.Run([]tensor.Tensor{{Name: "x", Datatype: tensor.FP32, Shape: tensor.Shape{int64(rows), echoWidth}, Data: tensor.Data(x)}})
+	if err == nil && !slices.Equal(outputs[0].Data, tensor.Data(x)) {
+		err = fmt.Errorf("batch %d came back wrong: sent %x, got %x", n, x, tensor.Numbers[uint32](outputs[0].Data))
+	}
+	return err
+}
+
+// timings are in order, shortest first.
+type timings []time.Duration
+
+func sorted(times []time.Duration) timings { return slices.Sorted(slices.Values(times)) }
+
+func (t timings) median() time.Duration { return t[len(t)/2] }
+
+func (t timings) String() string {
+	return fmt.Sprintf("median %v, p99 %v", t.median(), t[len(t)*99/100])
+}
+
+func measure(n int, call func(i int) error) (timings, error) {
+	times := make([]time.Duration, n)
+	for i := range times {
+		start := time.Now()
+		if err := call(i); err != nil {
+			return nil, err
+		}
+		times[i] = time.Since(start)
+	}
+	return sorted(times), nil
+}
