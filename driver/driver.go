@@ -1,10 +1,86 @@
-// Package driver is one of the parts of the caravan binary.
+// Package driver is the Nomad task driver "kernel", which keeps a kernel or a
+// model running. The plugin holds nothing that it cannot get back: each task
+// belongs to a supervisor that outlives it, and this package translates between
+// that and Nomad.
 package driver
 
-import "github.com/spf13/cobra"
+import (
+	"context"
+	"os"
+	"sync"
 
-// Commands returns this part of the command line.
-func Commands() []*cobra.Command { return nil }
+	"github.com/hashicorp/go-hclog"
+	"golang.org/x/sys/unix"
+
+	"github.com/nomad-caravan/caravan/driver/internal/kernelcmd"
+	"github.com/nomad-caravan/caravan/driver/internal/sandbox"
+	"github.com/nomad-caravan/caravan/driver/internal/taskconfig"
+	"github.com/nomad-caravan/caravan/internal/nomadplugin"
+	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
+)
 
 // Serve runs the plugin until Nomad ends it.
-func Serve() {}
+func Serve() {
+	log := nomadplugin.NewLogger()
+	go exitWithAgent()
+	nomadplugin.ServeDriver(kernelcmd.Driver, newPlugin(log), log)
+}
+
+// exitWithAgent keeps a later agent from reusing this process, which could not
+// tell that agent's own variables from a job's.
+func exitWithAgent() {
+	agent, err := unix.PidfdOpen(os.Getppid(), 0)
+	if err != nil {
+		return
+	}
+	for {
+		if n, _ := unix.Poll([]unix.PollFd{{Fd: int32(agent), Events: unix.POLLIN}}, -1); n > 0 {
+			os.Exit(0)
+		}
+	}
+}
+
+type plugin struct {
+	pb.UnimplementedDriverServer
+	log    hclog.Logger
+	events chan event
+	// What the node can do. They are not asked before they are needed, since
+	// Nomad also launches the plugin only to check its config.
+	ownRoot  func() bool
+	landlock func() int
+
+	config config
+	// coreMHz is the speed that Nomad counts a core at, or 0 if it has not said.
+	coreMHz float64
+
+	mu    sync.Mutex
+	tasks map[string]*task
+}
+
+func newPlugin(log hclog.Logger) *plugin {
+	return &plugin{
+		log:      log,
+		events:   make(chan event, eventBacklog),
+		ownRoot:  sync.OnceValue(sandbox.CanMount),
+		landlock: sandbox.LandlockABI,
+		tasks:    map[string]*task{},
+	}
+}
+
+func (*plugin) TaskConfigSchema(context.Context, *pb.Empty) (*pb.SchemaResponse, error) {
+	return &pb.SchemaResponse{Spec: nomadplugin.Schema[taskconfig.Config]()}, nil
+}
+
+func (p *plugin) Capabilities(context.Context, *pb.Empty) (*pb.CapabilitiesResponse, error) {
+	capabilities := &pb.Capabilities{
+		SendSignals:           true,
+		Exec:                  true,
+		NetworkIsolationModes: []pb.NetMode{pb.NetMode_NET_MODE_HOST, pb.NetMode_NET_MODE_GROUP},
+	}
+	if p.ownRoot() {
+		// Nomad then builds no chroot, calls the task's folders /local, /secrets
+		// and /alloc, and keeps its own environment out of the job's reach.
+		capabilities.FsIsolation = pb.FSIsolation_FS_ISOLATION_IMAGE
+	}
+	return &pb.CapabilitiesResponse{Capabilities: capabilities}, nil
+}

@@ -1,0 +1,30 @@
+package driver
+
+import (
+	"context"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/nomad-caravan/caravan/driver/internal/author"
+	"github.com/nomad-caravan/caravan/driver/internal/kernelcmd"
+	"github.com/nomad-caravan/caravan/driver/internal/supervisor"
+	"github.com/nomad-caravan/caravan/driver/internal/worker"
+)
+
+// Commands returns this part of the command line.
+func Commands() []*cobra.Command {
+	kernel := &cobra.Command{Use: "kernel", Short: "Write, inspect and restart kernels"}
+	kernel.AddCommand(slices.Concat(author.Commands(), kernelcmd.Commands())...)
+	return []*cobra.Command{kernel, hidden(supervisor.Command, supervisor.Run), hidden(worker.Command, worker.Run)}
+}
+
+// hidden is a process that the driver starts. Its arguments only label it.
+func hidden(name string, run func(context.Context) error) *cobra.Command {
+	return &cobra.Command{
+		Use:                name,
+		Hidden:             true,
+		DisableFlagParsing: true,
+		RunE:               func(cmd *cobra.Command, _ []string) error { return run(cmd.Context()) },
+	}
+}

@@ -1,0 +1,55 @@
+package driver
+
+import (
+	"cmp"
+	"fmt"
+	"path/filepath"
+
+	"github.com/nomad-caravan/caravan/driver/internal/engine"
+	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
+)
+
+// config is the plugin's block in the agent's config.
+type config struct {
+	AllowPaths      []string `config:"allow_paths"`
+	AllowRoot       bool     `config:"allow_root"`
+	AllowNoLandlock bool     `config:"allow_no_landlock"`
+	BuildCacheMB    uint32   `config:"build_cache_mb" default:"1024"`
+
+	Compiler    string `config:"compiler"`
+	NVRTC       string `config:"nvrtc_library"`
+	CUDADriver  string `config:"cuda_library"`
+	ONNXRuntime string `config:"onnxruntime_library"`
+}
+
+// Configure looks at no file: an error here stops the whole agent, and a folder
+// may well be mounted after it starts.
+func (p *plugin) Configure(c config, agent *pb.NomadDriverConfig) error {
+	for i, path := range c.AllowPaths {
+		if c.AllowPaths[i] = filepath.Clean(path); !filepath.IsAbs(path) || c.AllowPaths[i] == "/" {
+			return fmt.Errorf("allow_paths[%d]: got %q, want an absolute path other than /", i, path)
+		}
+	}
+	for _, tool := range []struct{ key, path string }{
+		{"compiler", c.Compiler}, {"nvrtc_library", c.NVRTC}, {"cuda_library", c.CUDADriver}, {"onnxruntime_library", c.ONNXRuntime},
+	} {
+		if tool.path != "" && !filepath.IsAbs(tool.path) {
+			return fmt.Errorf("%s: got %q, want an absolute path", tool.key, tool.path)
+		}
+	}
+	p.config, p.coreMHz = c, coreMHz(agent.GetTopology())
+	return nil
+}
+
+// tools looks anew each time, so that what is installed later is found.
+func (c config) tools() engine.Tools {
+	return engine.FindTools(engine.Tools{Compiler: c.Compiler, NVRTC: c.NVRTC, CUDADriver: c.CUDADriver, ONNXRuntime: c.ONNXRuntime})
+}
+
+func coreMHz(topology *pb.Topology) float64 {
+	var total uint64
+	for _, core := range topology.GetCores() {
+		total += cmp.Or(core.GetBaseSpeed(), core.GetMaxSpeed(), core.GetGuessSpeed())
+	}
+	return float64(cmp.Or(topology.GetOverrideTotalCompute(), total)) / float64(max(1, len(topology.GetCores())))
+}

@@ -1,0 +1,63 @@
+package driver
+
+import (
+	"strings"
+
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/nomad-caravan/caravan/driver/internal/lifecycle"
+	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
+)
+
+// eventBacklog is how many events wait for Nomad to listen.
+const eventBacklog = 1024
+
+type event struct {
+	lifecycle.Event
+	task *task
+}
+
+// announce queues the events that follow the one numbered told, and returns the last number.
+func (p *plugin) announce(t *task, events []lifecycle.Event, told int) int {
+	for _, e := range events {
+		if e.Seq <= told {
+			continue
+		}
+		told = e.Seq
+		select {
+		case p.events <- event{e, t}:
+		default:
+			p.log.Warn("dropped an event, as Nomad is not listening", "task", t.config.GetId(), "event", e.Message)
+		}
+	}
+	return told
+}
+
+func (p *plugin) TaskEvents(_ *pb.Empty, stream grpc.ServerStreamingServer[pb.TaskEvent]) error {
+	for {
+		var e event
+		select {
+		case <-stream.Context().Done():
+			return nil
+		case e = <-p.events:
+		}
+		config := e.task.config
+		err := stream.Send(&pb.TaskEvent{
+			TaskId:    config.GetId(),
+			AllocId:   config.GetAllocId(),
+			TaskName:  config.GetName(),
+			Timestamp: timestamppb.New(e.Time),
+			// Nomad's command line takes a bar for the start of a column.
+			Message:     strings.ReplaceAll(e.Message, "|", "¦"),
+			Annotations: map[string]string{"state": string(e.State)},
+		})
+		if err != nil {
+			return err
+		}
+		// Once a task has ended, its folder may be the next one's.
+		if !isClosed(e.task.ended) {
+			_ = e.task.Dir.Tell(e.Seq) // At worst the next plugin repeats the event.
+		}
+	}
+}

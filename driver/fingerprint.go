@@ -1,0 +1,71 @@
+package driver
+
+import (
+	"os"
+	"strings"
+	"time"
+
+	"google.golang.org/grpc"
+
+	"github.com/nomad-caravan/caravan/driver/internal/cgroup"
+	"github.com/nomad-caravan/caravan/internal/nomadplugin"
+	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
+	"github.com/nomad-caravan/caravan/internal/version"
+)
+
+const fingerprintPeriod = 30 * time.Second
+
+const noLandlock = "this node's Linux has no Landlock to confine tasks with; " +
+	"enable it, or set allow_no_landlock = true in the plugin's config"
+
+func (p *plugin) Fingerprint(_ *pb.Empty, stream grpc.ServerStreamingServer[pb.DriverFingerprint]) error {
+	for {
+		if err := stream.Send(p.fingerprint()); err != nil {
+			return err
+		}
+		select {
+		case <-stream.Context().Done():
+			return nil
+		case <-time.After(fingerprintPeriod):
+		}
+	}
+}
+
+func (p *plugin) fingerprint() *pb.DriverFingerprint {
+	attributes := map[string]*pb.Attribute{"driver.kernel": nomadplugin.BoolAttribute(true)}
+	set := func(name string, value *pb.Attribute) { attributes["driver.kernel."+name] = value }
+	found := func(name, path string) bool {
+		_, err := os.Stat(path)
+		if err == nil {
+			set(name, nomadplugin.StringAttribute(path))
+		}
+		return err == nil
+	}
+
+	// A kernel that is already built needs no compiler.
+	tools, backends, engines := p.config.tools(), []string{"cpu"}, []string{"kernel"}
+	found("compiler", tools.Compiler)
+	found("nvrtc", tools.NVRTC)
+	if found("cuda", tools.CUDADriver) {
+		backends = append(backends, "cuda")
+	}
+	if found("onnxruntime", tools.ONNXRuntime) {
+		engines = append(engines, "onnx")
+	}
+	set("backends", nomadplugin.StringAttribute(strings.Join(backends, ",")))
+	set("engines", nomadplugin.StringAttribute(strings.Join(engines, ",")))
+	set("version", nomadplugin.StringAttribute(version.Number))
+	set("landlock", nomadplugin.IntAttribute(int64(p.landlock()), ""))
+	set("cgroups", nomadplugin.IntAttribute(int64(cgroup.Version(cgroup.Mount)), ""))
+	set("volumes", nomadplugin.BoolAttribute(p.ownRoot()))
+
+	fingerprint := &pb.DriverFingerprint{Attributes: attributes, Health: pb.Health_HEALTH_HEALTHY, HealthDescription: "Healthy"}
+	switch {
+	case p.landlock() > 0:
+	case p.config.AllowNoLandlock:
+		fingerprint.HealthDescription = "Healthy, but tasks run without Landlock"
+	default:
+		fingerprint.Health, fingerprint.HealthDescription = pb.Health_HEALTH_UNHEALTHY, noLandlock
+	}
+	return fingerprint
+}

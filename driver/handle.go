@@ -1,0 +1,36 @@
+package driver
+
+import (
+	"encoding/json"
+	"fmt"
+
+	"github.com/nomad-caravan/caravan/driver/internal/cgroup"
+	"github.com/nomad-caravan/caravan/driver/internal/supervisor"
+	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
+)
+
+const handleVersion = 1
+
+// handle is what Nomad stores of a task, and hands to a later plugin of this
+// release or a newer one. Add fields, and never change one.
+type handle struct {
+	Dir    supervisor.Dir `json:"dir"`
+	Cgroup cgroup.Group   `json:"cgroup"`
+	// Mark is a variable, as NAME=VALUE, that the task's processes inherit.
+	Mark string `json:"mark"`
+}
+
+func (h handle) encode(config *pb.TaskConfig) (*pb.TaskHandle, error) {
+	state, err := json.Marshal(h)
+	return &pb.TaskHandle{Version: handleVersion, Config: config, State: pb.TaskState_TASK_STATE_RUNNING, DriverState: state}, err
+}
+
+func decodeHandle(stored *pb.TaskHandle) (h handle, err error) {
+	if v := stored.GetVersion(); v < 1 || v > handleVersion {
+		return h, fmt.Errorf("got a task handle of version %d, and this release reads 1 to %d", v, handleVersion)
+	}
+	if err := json.Unmarshal(stored.GetDriverState(), &h); err != nil {
+		return h, fmt.Errorf("read the task's handle: %w", err)
+	}
+	return h, nil
+}

@@ -1,0 +1,40 @@
+package lifecycle
+
+import (
+	"fmt"
+	"time"
+)
+
+// watch kills the worker if a batch or its heartbeat stands still, and returns
+// when it has exited. It counts its own ticks and not the clock, so that a pause
+// of the whole node is held against nobody.
+func (m *Machine) watch(w Worker) {
+	pulse := m.config.Pulse()
+	ticker := time.NewTicker(pulse)
+	defer ticker.Stop()
+	var stuck, silent time.Duration
+	for last := w.Read(); ; {
+		select {
+		case <-w.Exited():
+			return
+		case <-ticker.C:
+		}
+		now := w.Read()
+		if stuck += pulse; now.Oldest == 0 || now.Oldest != last.Oldest {
+			stuck = 0
+		}
+		if silent += pulse; now.Beats != last.Beats {
+			silent = 0
+		}
+		switch last = now; {
+		case silent >= m.config.HangTimeout:
+			w.Kill(m.hung("it gave no sign of life"))
+		case stuck >= m.config.HangTimeout:
+			w.Kill(m.hung("a batch did not finish"))
+		}
+	}
+}
+
+func (m *Machine) hung(what string) *Failure {
+	return &Failure{Cause: CauseHang, Message: fmt.Sprintf("the worker hung: %s within hang_timeout (%v)", what, m.config.HangTimeout)}
+}

@@ -1,0 +1,138 @@
+package proctree
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"os/signal"
+	"slices"
+	"sync"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// Reaper makes this process the parent of every orphan among its descendants,
+// so that none can leave the tree, and collects every child's exit status.
+// Nothing else in the process may wait for children.
+type Reaper struct {
+	mu       sync.Mutex
+	children map[int]*Process
+	closed   bool
+}
+
+// NewReaper starts reaping, for as long as the process lives.
+func NewReaper() (*Reaper, error) {
+	if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
+		return nil, fmt.Errorf("adopt orphans: %w", err)
+	}
+	r := &Reaper{children: map[int]*Process{}}
+	ended := make(chan os.Signal, 1)
+	signal.Notify(ended, syscall.SIGCHLD)
+	go func() {
+		for range ended {
+			r.reap()
+		}
+	}()
+	return r, nil
+}
+
+// reap reports whether any child is left.
+func (r *Reaper) reap() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for {
+		var status syscall.WaitStatus
+		pid, err := syscall.Wait4(-1, &status, syscall.WNOHANG, nil)
+		if pid <= 0 {
+			return err == nil
+		}
+		if p := r.children[pid]; p != nil {
+			delete(r.children, pid)
+			p.status = status
+			close(p.exited)
+		}
+	}
+}
+
+// Start calls fork, which starts a child that leads a process group.
+func (r *Reaper) Start(fork func() (pid int, err error)) (*Process, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.closed {
+		return nil, errors.New("the task is ending")
+	}
+	pid, err := fork()
+	if err != nil {
+		return nil, err
+	}
+	r.children[pid] = &Process{reaper: r, pid: pid, exited: make(chan struct{})}
+	return r.children[pid], nil
+}
+
+// Close refuses to start more, and has [Reaper.KillOrphans] spare none.
+func (r *Reaper) Close() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.closed = true
+}
+
+// KillOrphans kills every descendant that no live [Process] is the root of.
+func (r *Reaper) KillOrphans(ctx context.Context) error {
+	return KillAll(ctx, func() ([]int, error) {
+		if !r.reap() {
+			return nil, nil
+		}
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		var spared []int
+		if !r.closed {
+			spared = slices.Collect(maps.Keys(r.children))
+		}
+		tree, err := Tree(os.Getpid(), spared...)
+		var pids []int
+		for _, proc := range tree {
+			if proc.PID != os.Getpid() {
+				pids = append(pids, proc.PID)
+			}
+		}
+		return pids, err
+	})
+}
+
+// Process is a child of a [Reaper].
+type Process struct {
+	reaper *Reaper
+	pid    int
+	exited chan struct{}
+	status syscall.WaitStatus
+}
+
+// PID returns the process's ID.
+func (p *Process) PID() int { return p.pid }
+
+// Exited is closed once the process has ended.
+func (p *Process) Exited() <-chan struct{} { return p.exited }
+
+// Wait returns how the process ended.
+func (p *Process) Wait() syscall.WaitStatus {
+	<-p.exited
+	return p.status
+}
+
+// Signal signals the process, if it lives.
+func (p *Process) Signal(sig syscall.Signal) { p.send(p.pid, sig) }
+
+// Kill kills the process and its group, if it lives.
+func (p *Process) Kill() { p.send(-p.pid, syscall.SIGKILL) }
+
+// send holds the lock, so the ID cannot be reaped and given to another process meanwhile.
+func (p *Process) send(target int, sig syscall.Signal) {
+	p.reaper.mu.Lock()
+	defer p.reaper.mu.Unlock()
+	if p.reaper.children[p.pid] == p {
+		_ = syscall.Kill(target, sig) // It fails only for one that has ended.
+	}
+}

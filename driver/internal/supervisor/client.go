@@ -1,0 +1,238 @@
+package supervisor
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net"
+	"os"
+	"os/exec"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nomad-caravan/caravan/driver/internal/sandbox"
+)
+
+// Start starts a supervisor in spec.Dir, which must have none. The spec is
+// written and the socket listens before the process exists, so whenever the
+// caller dies, there is a whole supervisor that can be found, or none.
+func Start(spec Spec) error {
+	specFile, err := inMemory(spec)
+	if err != nil {
+		return fmt.Errorf("write the supervisor's spec: %w", err)
+	}
+	defer specFile.Close()
+	socket, err := spec.Dir.listen()
+	if err != nil {
+		return fmt.Errorf("make the supervisor's socket: %w", err)
+	}
+	defer socket.Close()
+	log, err := os.Create(spec.Dir.File(logName))
+	if err != nil {
+		return err
+	}
+	defer log.Close()
+
+	d := spec.Worker.Description
+	cmd := &exec.Cmd{
+		Path: sandbox.Self,
+		// The last two are for whoever reads the list of processes.
+		Args: []string{"caravan", Command, d.AllocID, d.Task},
+		// A thread and a cache for each core of a large node would be most of its memory.
+		Env:         []string{"GOMAXPROCS=2"},
+		Dir:         "/",
+		Stderr:      log,
+		ExtraFiles:  []*os.File{specFile, socket},
+		SysProcAttr: &syscall.SysProcAttr{Setsid: true},
+	}
+	if err := cmd.Start(); err != nil {
+		return fmt.Errorf("start the supervisor: %w", err)
+	}
+	go cmd.Wait() //nolint:errcheck // This only reaps it. The record tells how the task ended.
+	return nil
+}
+
+func inMemory(v any) (*os.File, error) {
+	data, err := json.Marshal(v)
+	if err != nil {
+		return nil, err
+	}
+	fd, err := unix.MemfdCreate("caravan-spec", unix.MFD_CLOEXEC)
+	if err != nil {
+		return nil, err
+	}
+	f := os.NewFile(uintptr(fd), "spec")
+	if _, err := f.WriteAt(data, 0); err != nil {
+		f.Close()
+		return nil, err
+	}
+	return f, nil
+}
+
+func (d Dir) listen() (socket *os.File, err error) {
+	err = d.withSocket(func(path string) error {
+		listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: path})
+		if err != nil {
+			return err
+		}
+		defer listener.Close()
+		listener.SetUnlinkOnClose(false)
+		socket, err = listener.File()
+		return err
+	})
+	return socket, err
+}
+
+func (d Dir) dial() (conn *net.UnixConn, err error) {
+	err = d.withSocket(func(path string) (err error) {
+		conn, err = net.DialUnix("unix", nil, &net.UnixAddr{Name: path})
+		return err
+	})
+	return conn, err
+}
+
+// Kill kills a supervisor that does not answer. The socket's peer is the last
+// process to have called listen on it, and a supervisor does so first of all.
+func (d Dir) Kill() error {
+	conn, err := d.dial()
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	socket, err := conn.File()
+	if err != nil {
+		return err
+	}
+	defer socket.Close()
+	peer, err := unix.GetsockoptUcred(int(socket.Fd()), unix.SOL_SOCKET, unix.SO_PEERCRED)
+	if err != nil {
+		return err
+	}
+	// Or else the peer is the plugin that made the socket, whose ID may be anyone's by now.
+	if args, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", peer.Pid)); !bytes.HasPrefix(args, []byte("caravan\x00"+Command+"\x00")) {
+		return errors.New("the supervisor has not yet taken over its socket")
+	}
+	return syscall.Kill(int(peer.Pid), syscall.SIGKILL)
+}
+
+// ErrEnded is for a call that finds no supervisor, or whose supervisor exits.
+var ErrEnded = errors.New("the task has ended")
+
+// call makes a call, and hands each reply to more until that returns false.
+func (d Dir) call(ctx context.Context, req request, files []*os.File, more func(reply) bool) error {
+	conn, err := d.dial()
+	if err == nil {
+		defer conn.Close()
+		defer context.AfterFunc(ctx, func() { conn.Close() })()
+		err = converse(conn, req, files, more)
+	}
+	for _, gone := range []error{fs.ErrNotExist, syscall.ECONNREFUSED, syscall.ECONNRESET, syscall.EPIPE, io.EOF, io.ErrUnexpectedEOF} {
+		if errors.Is(err, gone) {
+			return ErrEnded
+		}
+	}
+	if err != nil && ctx.Err() != nil {
+		return ctx.Err()
+	}
+	return err
+}
+
+func converse(conn *net.UnixConn, req request, files []*os.File, more func(reply) bool) error {
+	var fds []int
+	for _, f := range files {
+		fds = append(fds, int(f.Fd()))
+	}
+	if _, _, err := conn.WriteMsgUnix([]byte{0}, unix.UnixRights(fds...), nil); err != nil {
+		return err
+	}
+	if err := json.NewEncoder(conn).Encode(req); err != nil {
+		return err
+	}
+	for replies := json.NewDecoder(conn); ; {
+		var r reply
+		if err := replies.Decode(&r); err != nil {
+			return err
+		}
+		if r.Error != "" {
+			return errors.New(r.Error)
+		}
+		if !more(r) {
+			return nil
+		}
+	}
+}
+
+func (d Dir) ask(ctx context.Context, req request, files ...*os.File) (answer reply, err error) {
+	err = d.call(ctx, req, files, func(r reply) bool {
+		answer = r
+		return false
+	})
+	return answer, err
+}
+
+// Record returns the task's record, from its supervisor or else from disk.
+func (d Dir) Record(ctx context.Context) (Record, error) {
+	r, err := d.ask(ctx, request{Call: callStatus})
+	switch {
+	case errors.Is(err, ErrEnded):
+		return d.read()
+	case err != nil:
+		return Record{}, err
+	}
+	return *r.Record, nil
+}
+
+// Watch calls changed with the record now and after each event, and returns the
+// last one when the supervisor has exited.
+func (d Dir) Watch(ctx context.Context, changed func(Record)) (Record, error) {
+	var last Record
+	err := d.call(ctx, request{Call: callWatch}, nil, func(r reply) bool {
+		last = *r.Record
+		changed(last)
+		return true
+	})
+	if !errors.Is(err, ErrEnded) {
+		return Record{}, err
+	}
+	if last.Ended {
+		return last, nil
+	}
+	if last, err = d.read(); err == nil {
+		changed(last)
+	}
+	return last, err
+}
+
+func (d Dir) order(ctx context.Context, req request) error {
+	_, err := d.ask(ctx, req)
+	return err
+}
+
+// Stop has the task end within a timeout, and does not wait.
+func (d Dir) Stop(ctx context.Context, timeout time.Duration, signal syscall.Signal) error {
+	return d.order(ctx, request{Call: callStop, Timeout: timeout, Signal: signal})
+}
+
+// Restart has the worker drained and replaced.
+func (d Dir) Restart(ctx context.Context) error { return d.order(ctx, request{Call: callRestart}) }
+
+// Hold has the worker drained, and not replaced until [Dir.Restart].
+func (d Dir) Hold(ctx context.Context) error { return d.order(ctx, request{Call: callHold}) }
+
+// Signal sends the worker a signal.
+func (d Dir) Signal(ctx context.Context, signal syscall.Signal) error {
+	return d.order(ctx, request{Call: callSignal, Signal: signal})
+}
+
+// Exec runs a command as the task, on the given stdin, stdout and stderr, which
+// may be a terminal. It kills the command if ctx ends.
+func (d Dir) Exec(ctx context.Context, command []string, stdio [3]*os.File, terminal bool) (Exit, error) {
+	r, err := d.ask(ctx, request{Call: callExec, Command: command, Terminal: terminal}, stdio[:]...)
+	return r.Exit, err
+}

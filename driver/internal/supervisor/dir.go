@@ -1,0 +1,105 @@
+package supervisor
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+
+	"github.com/google/renameio/v2"
+)
+
+// Dir is the folder of one task's supervisor, which the task cannot reach. A
+// supervisor lives exactly as long as the socket in it accepts connections, so
+// no process ID is ever trusted.
+type Dir string
+
+const (
+	socketName  = "control.sock"
+	recordName  = "record.json"
+	logName     = "supervisor.log" // its stderr, which only a bug writes to
+	claimedName = "claimed"
+	toldName    = "events-told"
+)
+
+// File returns the path of a file in the folder.
+func (d Dir) File(name string) string { return filepath.Join(string(d), name) }
+
+// Reset leaves the folder empty.
+func (d Dir) Reset() error {
+	if err := os.RemoveAll(string(d)); err != nil {
+		return err
+	}
+	return os.Mkdir(string(d), 0o700)
+}
+
+func (d Dir) removed() bool {
+	_, err := os.Stat(string(d))
+	return errors.Is(err, fs.ErrNotExist)
+}
+
+// Claim notes that Nomad holds a handle to the task, and so will stop it.
+func (d Dir) Claim() error { return os.WriteFile(d.File(claimedName), nil, 0o600) }
+
+// Claimed reports whether [Dir.Claim] was called.
+func (d Dir) Claimed() bool {
+	_, err := os.Stat(d.File(claimedName))
+	return err == nil
+}
+
+// Tell notes the last event that Nomad was sent, for the next plugin's sake.
+func (d Dir) Tell(seq int) error {
+	return os.WriteFile(d.File(toldName), []byte(strconv.Itoa(seq)), 0o600)
+}
+
+// Told returns what [Dir.Tell] noted. In doubt it is 0, which repeats events
+// and loses none.
+func (d Dir) Told() int {
+	text, _ := os.ReadFile(d.File(toldName))
+	seq, _ := strconv.Atoi(string(text))
+	return seq
+}
+
+func (d Dir) write(r Record) error {
+	data, err := json.Marshal(r)
+	if err != nil {
+		return err
+	}
+	return renameio.WriteFile(d.File(recordName), data, 0o600, renameio.WithTempDir(string(d)))
+}
+
+// ErrLost is for a supervisor that is gone and left no record, or never was.
+var ErrLost = errors.New("the task's supervisor is gone, and left no exit status")
+
+// read returns the last record of a supervisor that has exited.
+func (d Dir) read() (Record, error) {
+	data, err := os.ReadFile(d.File(recordName))
+	if errors.Is(err, fs.ErrNotExist) {
+		if log, _ := os.ReadFile(d.File(logName)); len(log) > 0 {
+			return Record{}, fmt.Errorf("%w: %s", ErrLost, log)
+		}
+		return Record{}, ErrLost
+	}
+	var r Record
+	if err == nil {
+		err = json.Unmarshal(data, &r)
+	}
+	if err != nil {
+		return Record{}, fmt.Errorf("%w that can be read: %w", ErrLost, err)
+	}
+	return r, nil
+}
+
+// withSocket gives f a path to the socket that is short enough for bind and
+// connect, however deep the folder lies.
+func (d Dir) withSocket(f func(path string) error) error {
+	dir, err := os.Open(string(d))
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	return f(fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), socketName))
+}

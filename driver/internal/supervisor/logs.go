@@ -1,0 +1,112 @@
+package supervisor
+
+import (
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	"github.com/nomad-caravan/caravan/driver/internal/sandbox"
+)
+
+// logPatience is how long output waits for a reader that takes none.
+const logPatience = time.Second
+
+// logRelay carries one stream of the task's output to the named pipe that
+// Nomad reads. If that reader dies or stalls, output is dropped until it is
+// back, so the task neither blocks nor dies of SIGPIPE.
+type logRelay struct {
+	// in is the end for the task's processes.
+	in     *os.File
+	copied chan struct{}
+
+	// The pipe lies at path, in a folder that the task can write to.
+	folder, path string
+	out          *os.File
+	stalled      bool
+}
+
+func newLogRelay(user sandbox.User, folder, path string) (*logRelay, error) {
+	r, w, err := user.Pipe()
+	if err != nil {
+		return nil, err
+	}
+	l := &logRelay{in: w, copied: make(chan struct{}), folder: folder, path: path}
+	l.out, _ = l.open() // Write tries again.
+	go func() {
+		defer close(l.copied)
+		_, _ = io.Copy(l, r) // Neither end can fail.
+		r.Close()
+		l.out.Close()
+	}()
+	return l, nil
+}
+
+// errNoPipe is for a job that has turned its logs off, or a task that has put
+// something else in the pipe's place.
+var errNoPipe = errors.New("not a pipe in the allocation's folder")
+
+// open follows no link out of the folder, and never waits for a reader.
+func (l *logRelay) open() (*os.File, error) {
+	name, err := filepath.Rel(l.folder, l.path)
+	if err != nil || !filepath.IsLocal(name) {
+		return nil, errNoPipe
+	}
+	root, err := os.OpenRoot(l.folder)
+	if err != nil {
+		return nil, err
+	}
+	defer root.Close()
+	pipe, err := root.OpenFile(name, os.O_WRONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, err
+	}
+	if info, err := pipe.Stat(); err != nil || info.Mode().Type() != fs.ModeNamedPipe {
+		pipe.Close()
+		return nil, errNoPipe
+	}
+	return pipe, nil
+}
+
+// Write never fails.
+func (l *logRelay) Write(p []byte) (int, error) {
+	if l.out == nil {
+		if l.out, _ = l.open(); l.out == nil {
+			return len(p), nil
+		}
+	}
+	patience := logPatience
+	if l.stalled {
+		patience = time.Millisecond
+	}
+	err := l.out.SetWriteDeadline(time.Now().Add(patience))
+	if err == nil {
+		_, err = l.out.Write(p)
+	}
+	if l.stalled = errors.Is(err, os.ErrDeadlineExceeded); err != nil && !l.stalled {
+		l.out.Close()
+		l.out = nil
+	}
+	return len(p), nil
+}
+
+// hasReader is true in doubt.
+func (l *logRelay) hasReader() bool {
+	pipe, err := l.open()
+	if err == nil {
+		pipe.Close()
+	}
+	return !errors.Is(err, syscall.ENXIO) && !errors.Is(err, fs.ErrNotExist)
+}
+
+// close passes on what is left. It gives up on a process that outlived SIGKILL.
+func (l *logRelay) close() {
+	l.in.Close()
+	select {
+	case <-l.copied:
+	case <-time.After(2 * logPatience):
+	}
+}

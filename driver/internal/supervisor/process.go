@@ -1,0 +1,170 @@
+package supervisor
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/nomad-caravan/caravan/driver/internal/lifecycle"
+	"github.com/nomad-caravan/caravan/driver/internal/meter"
+	"github.com/nomad-caravan/caravan/driver/internal/proctree"
+	"github.com/nomad-caravan/caravan/driver/internal/sandbox"
+	"github.com/nomad-caravan/caravan/driver/internal/worker"
+)
+
+const (
+	// maxReportBytes bounds all that one worker may say.
+	maxReportBytes = 1 << 20
+	// maxErrorBytes is what events and hooks get of an error. The logs get it all.
+	maxErrorBytes = 1000
+)
+
+// workerProcess is the supervisor's end of a worker: a [lifecycle.Worker].
+type workerProcess struct {
+	*proctree.Process
+	*meter.Meter
+	supervisor *supervisor
+	control    *net.UnixConn
+	oomKills   int
+
+	ready, drained chan struct{}
+	heard          chan struct{} // closed after the last report
+	lastError      worker.Report
+
+	finished atomic.Int32 // the signal that it was asked to finish with
+	killed   atomic.Pointer[lifecycle.Failure]
+}
+
+func (s *supervisor) Launch() (lifecycle.Worker, *lifecycle.Failure) {
+	if s.last != nil {
+		s.last.Close()
+		s.last = nil
+	}
+	if err := s.listen(); err != nil {
+		return nil, failureOf(err)
+	}
+	counts, page, err := meter.New()
+	if err != nil {
+		return nil, failureOf(err)
+	}
+	defer page.Close()
+	w := &workerProcess{
+		Meter: counts, supervisor: s, oomKills: s.spec.Cgroup.OOMKills(),
+		ready: make(chan struct{}), drained: make(chan struct{}), heard: make(chan struct{}),
+	}
+	s.last = w
+
+	var theirs *os.File
+	if w.control, theirs, err = socketPair(); err != nil {
+		return nil, failureOf(err)
+	}
+	defer theirs.Close()
+	var failure *lifecycle.Failure
+	w.Process, failure = s.startLogged(sandbox.Command{
+		Path:  sandbox.Self,
+		Args:  []string{"caravan", worker.Command, s.spec.Worker.Description.AllocID, s.spec.Worker.Description.Task},
+		Files: []*os.File{theirs, s.listener, page},
+	})
+	if failure != nil {
+		w.control.Close()
+		return nil, failure
+	}
+	go w.listen()
+	return w, nil
+}
+
+func socketPair() (ours *net.UnixConn, theirs *os.File, err error) {
+	fds, err := syscall.Socketpair(syscall.AF_UNIX, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, nil, fmt.Errorf("make the worker's socket: %w", err)
+	}
+	file, theirs := os.NewFile(uintptr(fds[0]), "control"), os.NewFile(uintptr(fds[1]), "control")
+	defer file.Close()
+	conn, err := net.FileConn(file)
+	if err != nil {
+		theirs.Close()
+		return nil, nil, err
+	}
+	return conn.(*net.UnixConn), theirs, nil
+}
+
+func (w *workerProcess) send(v any) {
+	_ = json.NewEncoder(w.control).Encode(v) // A worker that cannot be told has exited, which Wait explains.
+}
+
+func (w *workerProcess) listen() {
+	defer close(w.heard)
+	w.send(w.supervisor.spec.Worker)
+	ready, drained := sync.OnceFunc(func() { close(w.ready) }), sync.OnceFunc(func() { close(w.drained) })
+	for reports := json.NewDecoder(io.LimitReader(w.control, maxReportBytes)); ; {
+		var report worker.Report
+		switch err := reports.Decode(&report); {
+		case err != nil:
+			return
+		case report.Ready:
+			ready()
+		case report.Drained:
+			drained()
+		default:
+			w.lastError = report
+		}
+	}
+}
+
+func (w *workerProcess) Ready() <-chan struct{}   { return w.ready }
+func (w *workerProcess) Drained() <-chan struct{} { return w.drained }
+func (w *workerProcess) Drain()                   { w.send(worker.Drain) }
+
+// Finish signals first, so that a kernel's own handler runs before it is stopped.
+func (w *workerProcess) Finish(signal syscall.Signal) {
+	w.finished.Store(int32(signal))
+	w.Signal(signal)
+	w.send(worker.Finish)
+}
+
+func (w *workerProcess) Kill(reason *lifecycle.Failure) {
+	w.killed.CompareAndSwap(nil, reason)
+	w.Process.Kill()
+}
+
+func (w *workerProcess) Wait() *lifecycle.Failure {
+	status := w.Process.Wait()
+	// A child of the worker may hold its end open.
+	_ = w.control.CloseRead()
+	<-w.heard
+	w.control.Close()
+
+	failure := w.supervisor.explain("the worker", status, w.oomKills)
+	asked := syscall.Signal(w.finished.Load())
+	switch reason := w.killed.Load(); {
+	case reason != nil && failure.Signal == syscall.SIGKILL:
+		return reason
+	case asked != 0 && (status == 0 || failure.Signal == asked):
+		return nil
+	case failure.Cause != lifecycle.CauseOOM && w.lastError.Error != "":
+		failure.Message, failure.Permanent = summary(w.lastError.Error), w.lastError.Permanent
+		select {
+		case <-w.ready:
+		default:
+			failure.Cause = lifecycle.CauseError
+		}
+	}
+	failure.ExitCode = cmp.Or(failure.ExitCode, 1)
+	return failure
+}
+
+// summary makes a worker's words fit a task event and a variable.
+func summary(text string) string {
+	text = strings.Join(strings.Fields(strings.ReplaceAll(text, "\x00", "")), " ")
+	if len(text) > maxErrorBytes {
+		text = strings.ToValidUTF8(text[:maxErrorBytes], "") + " ... (the rest is in the task's stderr)"
+	}
+	return text
+}

@@ -1,0 +1,109 @@
+package supervisor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"slices"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/nomad-caravan/caravan/driver/internal/lifecycle"
+	"github.com/nomad-caravan/caravan/driver/internal/proctree"
+	"github.com/nomad-caravan/caravan/driver/internal/sandbox"
+)
+
+// This file and turns.go make the supervisor a [lifecycle.Runtime].
+
+// sweepTimeout allows for a GPU's driver, which frees memory as a process dies.
+const sweepTimeout = 30 * time.Second
+
+func (s *supervisor) start(c sandbox.Command) (*proctree.Process, error) {
+	return s.reaper.Start(func() (int, error) { return s.sandbox.Start(c) })
+}
+
+// startLogged starts a process that writes to the task's logs. The command's
+// own files follow the standard three.
+func (s *supervisor) startLogged(c sandbox.Command) (*proctree.Process, *lifecycle.Failure) {
+	null, err := os.Open(os.DevNull)
+	if err != nil {
+		return nil, failureOf(err)
+	}
+	defer null.Close()
+	c.Env = slices.Concat(s.spec.Env, c.Env)
+	c.Files = slices.Concat([]*os.File{null, s.stdout.in, s.stderr.in}, c.Files)
+	p, err := s.start(c)
+	if err != nil {
+		failure := failureOf(err)
+		failure.Permanent = errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.ENOEXEC)
+		return nil, failure
+	}
+	return p, nil
+}
+
+func failureOf(err error) *lifecycle.Failure {
+	return &lifecycle.Failure{Cause: lifecycle.CauseError, Message: err.Error()}
+}
+
+// explain says how a process ended. The task had suffered oomKills when it started.
+func (s *supervisor) explain(subject string, status syscall.WaitStatus, oomKills int) *lifecycle.Failure {
+	exit := exitOf(status)
+	failure := &lifecycle.Failure{Cause: lifecycle.CauseCrash, ExitCode: exit.Code, Signal: exit.Signal}
+	switch {
+	// The victim may be a child, such as the compiler, whose death made it give up.
+	case s.spec.Cgroup.OOMKills() > oomKills:
+		failure.Cause = lifecycle.CauseOOM
+		failure.Message = fmt.Sprintf("%s ran out of memory; the task's limit is %d MB", subject, s.spec.Limits.MemoryBytes>>20)
+	case status.Signaled():
+		failure.Message = fmt.Sprintf("%s died of %s (%v)", subject, unix.SignalName(exit.Signal), exit.Signal)
+	default:
+		failure.Message = fmt.Sprintf("%s exited with status %d", subject, exit.Code)
+	}
+	return failure
+}
+
+func (s *supervisor) RunHook(ctx context.Context, command, env []string) *lifecycle.Failure {
+	oomKills := s.spec.Cgroup.OOMKills()
+	p, failure := s.startLogged(sandbox.Command{Args: command, Env: env})
+	if failure != nil {
+		return failure
+	}
+	defer context.AfterFunc(ctx, p.Kill)()
+	if status := p.Wait(); status != 0 {
+		return s.explain(command[0], status, oomKills)
+	}
+	return nil
+}
+
+func (s *supervisor) Sweep() error {
+	ctx, cancel := context.WithTimeout(context.Background(), sweepTimeout)
+	defer cancel()
+	return s.reaper.KillOrphans(ctx)
+}
+
+// listen opens the task's port, unless it is open. It stays so between workers,
+// and connections wait in it for the next one.
+func (s *supervisor) listen() (err error) {
+	if s.listener != nil {
+		return nil
+	}
+	var listener net.Listener
+	s.sandbox.Do(func() { listener, err = net.Listen("tcp", s.spec.Address) })
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	s.listener, err = listener.(*net.TCPListener).File()
+	return err
+}
+
+// Rest closes the port, so that callers are refused and do not wait.
+func (s *supervisor) Rest() {
+	s.listener.Close()
+	s.listener = nil
+}

@@ -1,0 +1,56 @@
+package worker
+
+import (
+	"github.com/nomad-caravan/caravan/driver/internal/engine"
+	"github.com/nomad-caravan/caravan/driver/internal/sandbox"
+	"github.com/nomad-caravan/caravan/driver/internal/taskconfig"
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/internal/reservation"
+)
+
+// A supervisor and its workers are always the same release, so nothing in this
+// file has a version.
+
+// Command is the hidden command that runs a worker.
+const Command = "worker"
+
+// The descriptors that a worker starts with, after the standard three.
+const (
+	// controlFD is a socket that carries JSON: a [Spec] and then Orders one way,
+	// and Reports the other.
+	controlFD = iota + 3
+	listenerFD
+	meterFD
+)
+
+// Spec is all that a worker is told.
+type Spec struct {
+	Config taskconfig.Config
+	// Description lacks what only the engine knows.
+	Description replica.Description
+	// Folders are where the config may name files.
+	Folders  sandbox.Folders
+	Cores    int
+	GPUs     reservation.GPUs
+	CacheDir string
+	Tools    engine.Tools
+}
+
+// Order is what a supervisor asks.
+type Order string
+
+// The orders, which come in this sequence.
+const (
+	Drain  Order = "drain"
+	Finish Order = "finish"
+)
+
+// Report is what a worker tells. It runs user code, so its word is taken only
+// about itself.
+type Report struct {
+	Ready   bool
+	Drained bool
+	// Error is why it is about to exit.
+	Error     string
+	Permanent bool
+}

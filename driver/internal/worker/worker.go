@@ -1,0 +1,152 @@
+// Package worker is the disposable process that runs a task's engine, and the
+// only one that runs user code or reads from the network.
+package worker
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"syscall"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/nomad-caravan/caravan/driver/internal/engine"
+	"github.com/nomad-caravan/caravan/driver/internal/meter"
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/internal/tensor"
+)
+
+const (
+	headerTimeout = 10 * time.Second
+	idleTimeout   = time.Minute
+	// lastWords is how long a broken worker tries to tell schedulers which
+	// batches it held. Losing the connection tells them nearly as much.
+	lastWords = 250 * time.Millisecond
+)
+
+type worker struct {
+	spec     Spec
+	log      hclog.Logger
+	listener net.Listener
+	meter    *meter.Meter
+	server   *replica.Server
+	reports  *json.Encoder
+}
+
+// Run is the worker's whole life. If ctx ends, it drains and stops unasked.
+func Run(ctx context.Context) error {
+	// The compiler is a child, and has no business with these.
+	for _, fd := range []int{controlFD, listenerFD, meterFD} {
+		syscall.CloseOnExec(fd)
+	}
+	control := os.NewFile(controlFD, "control")
+	orders := json.NewDecoder(control)
+	w := &worker{log: hclog.New(&hclog.LoggerOptions{Name: "worker"}), reports: json.NewEncoder(control)}
+	if err := orders.Decode(&w.spec); err != nil {
+		return fmt.Errorf("only a supervisor can start a worker: %w", err)
+	}
+	err := w.inherit()
+	if err == nil {
+		err = w.run(follow(ctx, orders))
+	}
+	if err != nil {
+		w.report(Report{Error: err.Error(), Permanent: engine.IsPermanent(err)})
+	}
+	return err
+}
+
+func (w *worker) inherit() (err error) {
+	listener, page := os.NewFile(listenerFD, "listener"), os.NewFile(meterFD, "meter")
+	defer listener.Close()
+	defer page.Close()
+	if w.listener, err = net.FileListener(listener); err != nil {
+		return err
+	}
+	w.meter, err = meter.Open(page)
+	return err
+}
+
+// follow returns contexts that end with each of the two orders.
+func follow(ctx context.Context, orders *json.Decoder) (drain, finish context.Context) {
+	finish, onFinish := context.WithCancel(ctx)
+	drain, onDrain := context.WithCancel(finish)
+	go func() {
+		defer onFinish()
+		defer onDrain()
+		for order := Order(""); orders.Decode(&order) == nil && order == Drain; {
+			onDrain()
+		}
+	}()
+	return drain, finish
+}
+
+func (w *worker) report(r Report) {
+	_ = w.reports.Encode(r) // A worker does not outlive a supervisor that cannot hear it.
+}
+
+func (w *worker) run(drain, finish context.Context) error {
+	w.server = replica.NewServer(w.log)
+	server := &http.Server{Handler: w.server, ReadHeaderTimeout: headerTimeout, IdleTimeout: idleTimeout}
+	go server.Serve(w.listener) //nolint:errcheck // It ends when the listener is closed.
+	go w.beat()
+
+	e, description, err := w.open(drain)
+	if err != nil {
+		return err
+	}
+	w.server.Ready(description, w.metered(e))
+	w.report(Report{Ready: true})
+	w.log.Info("ready", "engine", description.Engine, "backend", description.Backend, "lanes", description.Lanes)
+
+	select {
+	case <-drain.Done():
+		w.server.Drain()
+		if w.server.Wait(e.Broken()) == nil {
+			w.report(Report{Drained: true})
+		}
+	case <-e.Broken().Done():
+	}
+	select {
+	case <-finish.Done():
+	case <-e.Broken().Done():
+	}
+	// From here on, schedulers that connect wait in the socket for the next worker.
+	w.listener.Close()
+	if err := context.Cause(e.Broken()); err != nil {
+		ctx, cancel := context.WithTimeout(context.Background(), lastWords)
+		defer cancel()
+		w.server.Drain()
+		_ = w.server.Wait(ctx) // The worker exits either way.
+		return err
+	}
+	return e.Close()
+}
+
+func (w *worker) beat() {
+	for range time.Tick(w.spec.Config.Pulse()) {
+		w.meter.Beat()
+	}
+}
+
+func (w *worker) metered(e engine.Engine) replica.RunFunc {
+	return func(inputs []tensor.Tensor) ([]tensor.Tensor, time.Duration, error) {
+		batch := w.meter.Begin(size(inputs))
+		outputs, busy, err := e.Run(inputs)
+		w.meter.End(batch, size(outputs), err == nil)
+		if err != nil && e.Broken().Err() != nil {
+			err = fmt.Errorf("%w: %w", replica.ErrCrashed, err)
+		}
+		return outputs, busy, err
+	}
+}
+
+func size(tensors []tensor.Tensor) (bytes int) {
+	for _, t := range tensors {
+		bytes += len(t.Data)
+	}
+	return bytes
+}

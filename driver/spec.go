@@ -1,0 +1,171 @@
+package driver
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"path/filepath"
+	"runtime"
+	"strconv"
+	"strings"
+
+	"github.com/nomad-caravan/caravan/driver/internal/cgroup"
+	"github.com/nomad-caravan/caravan/driver/internal/lifecycle"
+	"github.com/nomad-caravan/caravan/driver/internal/sandbox"
+	"github.com/nomad-caravan/caravan/driver/internal/supervisor"
+	"github.com/nomad-caravan/caravan/driver/internal/taskconfig"
+	"github.com/nomad-caravan/caravan/driver/internal/worker"
+	"github.com/nomad-caravan/caravan/internal/nomadplugin"
+	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/internal/reservation"
+)
+
+// spec checks a task, and says all that its supervisor needs. It changes
+// nothing, and its errors are ones that a restart would meet again.
+func (p *plugin) spec(task *pb.TaskConfig, h handle) (supervisor.Spec, error) {
+	config, err := nomadplugin.Decode[taskconfig.Config](task.GetMsgpackDriverConfig())
+	if err == nil {
+		err = config.Validate()
+	}
+	if err != nil {
+		return supervisor.Spec{}, err
+	}
+	tools := p.config.tools()
+	view, viewErr := p.view(task, h.Dir, tools)
+	address, addressErr := address(task, config.Port)
+	gpus, gpusErr := reservation.FromEnv(task.GetDeviceEnv())
+	if err := cmp.Or(viewErr, addressErr, gpusErr, checkHooks(config.Hooks, view)); err != nil {
+		return supervisor.Spec{}, err
+	}
+	return supervisor.Spec{
+		Dir: h.Dir,
+		Worker: worker.Spec{
+			Config:      config,
+			Description: describe(task, config),
+			Folders:     view.folders,
+			Cores:       cmp.Or(len(view.CPUs), p.cores(task.GetResources())),
+			GPUs:        gpus,
+			CacheDir:    view.cache,
+			Tools:       tools,
+		},
+		Sandbox:     view.Spec,
+		Env:         append(environment(task, view, gpus), h.Mark),
+		Address:     address,
+		Logs:        sharedFolder(task),
+		Stdout:      task.GetStdoutPath(),
+		Stderr:      task.GetStderrPath(),
+		Cgroup:      h.Cgroup,
+		Limits:      limits(task.GetResources()),
+		OOMScoreAdj: task.GetResources().GetLinux().GetOomScoreAdj(),
+		GPULocks:    nodeFolder(task, "gpus"),
+	}, nil
+}
+
+func describe(task *pb.TaskConfig, config taskconfig.Config) replica.Description {
+	return replica.Description{
+		Namespace:    task.GetNamespace(),
+		JobID:        task.GetJobId(),
+		Group:        task.GetTaskGroupName(),
+		Task:         task.GetName(),
+		AllocID:      task.GetAllocId(),
+		NodeID:       task.GetNodeId(),
+		NodeName:     task.GetNodeName(),
+		Batching:     config.Batching,
+		BatchTimeout: config.HangTimeout,
+	}
+}
+
+// checkHooks refuses at the start what the sandbox would refuse only when the hook is due.
+func checkHooks(hooks []lifecycle.Hook, v view) error {
+	for i, hook := range hooks {
+		program := hook.Command[0]
+		path := sandbox.Absolute(v.Dir, program)
+		if strings.Contains(program, "/") && !v.folders.Hold(path) && !sandbox.SystemFolders.Hold(path) {
+			return fmt.Errorf("hook[%d].command: %q is refused: it is not one of the system's programs, and is %w", i, program, sandbox.ErrOutside)
+		}
+	}
+	return nil
+}
+
+// address returns where the task listens.
+func address(task *pb.TaskConfig, label string) (string, error) {
+	ports := task.GetResources().GetPorts()
+	if len(ports) == 0 {
+		return "", errors.New(`port: the group has none; add network { port "infer" {} } to it`)
+	}
+	var labels []string
+	for _, port := range ports {
+		labels = append(labels, port.GetLabel())
+		if port.GetLabel() != label && (label != "" || len(ports) > 1) {
+			continue
+		}
+		if task.GetNetworkIsolation().GetPath() == "" {
+			return net.JoinHostPort(port.GetHostIp(), strconv.Itoa(int(port.GetValue()))), nil
+		}
+		// Nomad writes -1 for "the same as outside".
+		return fmt.Sprintf(":%d", cmp.Or(max(port.GetTo(), 0), port.GetValue())), nil
+	}
+	return "", fmt.Errorf("port: got %q, want one of the group's: %s", label, strings.Join(labels, ", "))
+}
+
+func limits(resources *pb.Resources) cgroup.Limits {
+	memory := resources.GetAllocated().GetMemory()
+	return cgroup.Limits{
+		// A memory_max of -1 means no limit.
+		MemoryBytes:   max(0, cmp.Or(memory.GetMemoryMaxMb(), memory.GetMemoryMb())) << 20,
+		ReservedBytes: memory.GetMemoryMb() << 20,
+		Shares:        resources.GetLinux().GetCpuShares(),
+		CPUs:          resources.GetLinux().GetCpusetCpus(),
+	}
+}
+
+// cores is the task's cpu, rounded up to whole cores.
+func (p *plugin) cores(resources *pb.Resources) int {
+	const slack = 1e-6 // or else exactly two cores could round up to three
+	cores := float64(resources.GetLinux().GetCpuShares()) / p.mhz(resources)
+	return max(1, min(int(math.Ceil(cores-slack)), runtime.NumCPU()))
+}
+
+// mhz returns the speed of a core. Before 1.7 Nomad gives only the task's part of the whole node.
+func (p *plugin) mhz(resources *pb.Resources) float64 {
+	linux := resources.GetLinux()
+	if p.coreMHz == 0 && linux.GetPercentTicks() > 0 {
+		return float64(linux.GetCpuShares()) / linux.GetPercentTicks() / float64(runtime.NumCPU())
+	}
+	return cmp.Or(p.coreMHz, 1)
+}
+
+// parseCPUs reads a list such as "0,2-3".
+func parseCPUs(list string) ([]int, error) {
+	var cpus []int
+	for span := range strings.FieldsFuncSeq(list, func(r rune) bool { return r == ',' }) {
+		from, to, _ := strings.Cut(span, "-")
+		first, firstErr := strconv.Atoi(from)
+		last, lastErr := strconv.Atoi(cmp.Or(to, from))
+		if firstErr != nil || lastErr != nil {
+			return nil, fmt.Errorf("resources.cores: cannot read Nomad's list %q", list)
+		}
+		for cpu := first; cpu <= last; cpu++ {
+			cpus = append(cpus, cpu)
+		}
+	}
+	return cpus, nil
+}
+
+func taskFolder(task *pb.TaskConfig) string { return filepath.Join(task.GetAllocDir(), task.GetName()) }
+
+func sharedFolder(task *pb.TaskConfig) string { return filepath.Join(task.GetAllocDir(), "alloc") }
+
+// supervisorDir lies beside the task's folder: no task can write there, and
+// Nomad removes it with the allocation.
+func supervisorDir(task *pb.TaskConfig) supervisor.Dir {
+	return supervisor.Dir(filepath.Join(task.GetAllocDir(), ".caravan-"+task.GetName()))
+}
+
+// nodeFolder outlives allocations. Nomad tells a plugin of no other place that is the agent's own.
+func nodeFolder(task *pb.TaskConfig, name string) string {
+	return filepath.Join(filepath.Dir(task.GetAllocDir()), ".caravan", name)
+}

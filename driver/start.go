@@ -1,0 +1,124 @@
+package driver
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/nomad-caravan/caravan/driver/internal/buildcache"
+	"github.com/nomad-caravan/caravan/driver/internal/cgroup"
+	"github.com/nomad-caravan/caravan/driver/internal/lifecycle"
+	"github.com/nomad-caravan/caravan/driver/internal/supervisor"
+	"github.com/nomad-caravan/caravan/internal/nomadplugin"
+	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
+)
+
+// startWindow is how long StartTask waits for a kernel to be ready. Only an
+// error from StartTask fails a task without a restart, so it must outlast a
+// compile. But Nomad cannot stop a task until StartTask returns, so it must not
+// outlast a slow model. A permanent failure after the window is kept on disk,
+// and answers the StartTask of Nomad's restart without anything being run.
+var startWindow = 15 * time.Second
+
+// StartTask is safe to repeat, with the same ID or another: it takes over the
+// supervisor of a start that a dying plugin or agent never finished.
+func (p *plugin) StartTask(ctx context.Context, req *pb.StartTaskRequest) (*pb.StartTaskResponse, error) {
+	config := req.GetTask()
+	h := newHandle(config)
+	if err := p.ensureSupervisor(ctx, config, h); err != nil {
+		return nil, err
+	}
+	t := p.track(config, h)
+	select {
+	case <-t.ready:
+	case <-time.After(startWindow):
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	case <-t.ended:
+		if t.failure != nil && !t.wasReady() {
+			p.forget(t)
+			return nil, refuse(h, t.failure)
+		}
+	}
+	stored, err := h.encode(config)
+	return &pb.StartTaskResponse{Handle: stored}, err
+}
+
+// refuse reports a start that failed, once: the next one begins afresh.
+func refuse(h handle, failure *lifecycle.Failure) error {
+	err := errors.Join(errors.New(failure.Message), h.Dir.Reset())
+	if failure.Permanent {
+		return status.Error(codes.InvalidArgument, err.Error())
+	}
+	return nomadplugin.Recoverable(err)
+}
+
+func (p *plugin) ensureSupervisor(ctx context.Context, config *pb.TaskConfig, h handle) error {
+	record, err := h.Dir.Record(ctx)
+	if err == nil && (record.Ended || record.Stopping) {
+		record, err = h.Dir.Watch(ctx, func(supervisor.Record) {})
+	}
+	switch {
+	case errors.Is(err, supervisor.ErrLost):
+		if _, err := os.Stat(string(h.Dir)); err == nil {
+			p.killStrays(h)
+		}
+	case err != nil:
+		return nomadplugin.Recoverable(err)
+	case !record.Ended:
+		return nil
+	case record.Failure != nil && (record.Failure.Permanent || !h.Dir.Claimed()):
+		return refuse(h, record.Failure)
+	}
+
+	spec, err := p.spec(config, h)
+	if err != nil {
+		return status.Error(codes.InvalidArgument, err.Error())
+	}
+	if err := p.launch(config, spec); err != nil {
+		return nomadplugin.Recoverable(err)
+	}
+	return nil
+}
+
+// launch makes the files that a spec counts on, and starts its supervisor.
+func (p *plugin) launch(config *pb.TaskConfig, spec supervisor.Spec) error {
+	if err := errors.Join(spec.Dir.Reset(), os.MkdirAll(spec.GPULocks, 0o711)); err != nil {
+		return err
+	}
+	if dns := resolvConf(config.GetDns()); dns != nil {
+		if err := writeReadable(spec.Dir.File(resolvConfName), dns); err != nil {
+			return err
+		}
+	}
+	cache := p.cache(config)
+	if err := cache.Make(cacheOwner(config, spec.Sandbox.User)); err != nil {
+		return fmt.Errorf("make the build cache: %w", err)
+	}
+	if err := cache.Trim(); err != nil {
+		p.log.Warn("could not trim the build cache", "error", err)
+	}
+	return supervisor.Start(spec)
+}
+
+// writeReadable writes a file that every user can read, whatever the umask.
+func writeReadable(path string, data []byte) error {
+	return errors.Join(os.WriteFile(path, data, 0o644), os.Chmod(path, 0o644))
+}
+
+func (p *plugin) cache(config *pb.TaskConfig) buildcache.Cache {
+	return buildcache.Cache{Dir: nodeFolder(config, "builds"), MaxBytes: int64(p.config.BuildCacheMB) << 20}
+}
+
+func newHandle(config *pb.TaskConfig) handle {
+	return handle{
+		Dir:    supervisorDir(config),
+		Cgroup: cgroup.ForTask(cgroup.Mount, config.GetAllocId(), config.GetName(), config.GetResources().GetLinux().GetCpusetCgroup()),
+		Mark:   fmt.Sprintf("CARAVAN_TASK=%s/%s", config.GetAllocId(), config.GetName()),
+	}
+}

@@ -1,0 +1,237 @@
+package driver
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/nomad-caravan/caravan/driver/internal/kernelcmd"
+	"github.com/nomad-caravan/caravan/driver/internal/lifecycle"
+	"github.com/nomad-caravan/caravan/driver/internal/proctree"
+	"github.com/nomad-caravan/caravan/driver/internal/supervisor"
+	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
+)
+
+// task is the plugin's view of a supervisor.
+type task struct {
+	handle
+	config *pb.TaskConfig
+	// ready is closed once a worker has been ready.
+	ready chan struct{}
+	// ended is closed once the processes are gone and failure is set.
+	ended   chan struct{}
+	failure *lifecycle.Failure
+}
+
+func (t *task) wasReady() bool { return isClosed(t.ready) }
+
+func isClosed(c <-chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
+	}
+}
+
+// track follows a task until it ends, unless the plugin already does.
+func (p *plugin) track(config *pb.TaskConfig, h handle) *task {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	t := p.tasks[config.GetId()]
+	if t == nil {
+		t = &task{handle: h, config: config, ready: make(chan struct{}), ended: make(chan struct{})}
+		p.tasks[config.GetId()] = t
+		go p.follow(t)
+	}
+	return t
+}
+
+func (p *plugin) follow(t *task) {
+	defer close(t.ended)
+	told, ready := t.Dir.Told(), sync.OnceFunc(func() { close(t.ready) })
+	for {
+		last, err := t.Dir.Watch(context.Background(), func(r supervisor.Record) {
+			if told = p.announce(t, r.Events, told); r.Status.Starts > 0 {
+				ready()
+			}
+		})
+		switch {
+		case err == nil:
+			t.failure = last.Failure
+			return
+		case errors.Is(err, supervisor.ErrLost):
+			p.killStrays(t.handle)
+			t.failure = &lifecycle.Failure{Cause: lifecycle.CauseCrash, Message: err.Error(), ExitCode: 1}
+			return
+		}
+		// The trouble is the plugin's, such as a lack of descriptors, and must not end the task.
+		p.log.Warn("could not reach a supervisor", "task", t.config.GetId(), "error", err)
+		time.Sleep(time.Second)
+	}
+}
+
+// killStrays kills a task's processes without the help of its supervisor.
+func (p *plugin) killStrays(h handle) {
+	ctx, cancel := context.WithTimeout(context.Background(), supervisor.DefaultStopTimeout)
+	defer cancel()
+	err := proctree.KillAll(ctx, func() ([]int, error) {
+		pids, err := proctree.Marked(h.Mark)
+		return append(pids, h.Cgroup.PIDs()...), err
+	})
+	if err != nil {
+		p.log.Error("could not end a task", "dir", h.Dir, "error", err)
+	}
+}
+
+func (p *plugin) forget(t *task) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	delete(p.tasks, t.config.GetId())
+}
+
+func (p *plugin) find(id string) (*task, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if t := p.tasks[id]; t != nil {
+		return t, nil
+	}
+	return nil, status.Error(codes.NotFound, "task not found for given id")
+}
+
+// RecoverTask never starts anything. It fails for a task that has left no
+// trace, as after a reboot, which Nomad then starts again.
+func (p *plugin) RecoverTask(ctx context.Context, req *pb.RecoverTaskRequest) (*pb.Empty, error) {
+	h, err := decodeHandle(req.GetHandle())
+	if err != nil {
+		return nil, err
+	}
+	// A supervisor that is slow to answer is alive, and must not hold up the agent.
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	if _, err := h.Dir.Record(ctx); errors.Is(err, supervisor.ErrLost) {
+		p.killStrays(h)
+		return nil, err
+	}
+	p.track(req.GetHandle().GetConfig(), h)
+	return &pb.Empty{}, nil
+}
+
+func (p *plugin) WaitTask(ctx context.Context, req *pb.TaskRef) (*pb.WaitTaskResponse, error) {
+	t, err := p.find(req.GetTaskId())
+	if err != nil {
+		return nil, err
+	}
+	// Nomad waits only for a task whose handle it has stored.
+	if err := t.Dir.Claim(); err != nil {
+		p.log.Warn("could not mark a task as claimed", "task", req.GetTaskId(), "error", err)
+	}
+	select {
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	case <-t.ended:
+	}
+	f := t.failure
+	if f == nil {
+		return &pb.WaitTaskResponse{Result: &pb.ExitResult{}}, nil
+	}
+	return &pb.WaitTaskResponse{Err: f.Message, Result: &pb.ExitResult{
+		ExitCode:  int32(cmp.Or(f.ExitCode, 1)),
+		Signal:    int32(f.Signal),
+		OomKilled: f.Cause == lifecycle.CauseOOM,
+	}}, nil
+}
+
+// StopTask returns once the task has ended. Like DestroyTask, it has no error
+// for a task that is unknown: Nomad would retry that for minutes.
+func (p *plugin) StopTask(_ context.Context, req *pb.StopTaskRequest) (*pb.Empty, error) {
+	t, err := p.find(req.GetTaskId())
+	if err != nil {
+		return &pb.Empty{}, nil
+	}
+	signal, err := parseSignal(cmp.Or(req.GetSignal(), "SIGTERM"))
+	if err != nil {
+		p.log.Warn("stopping with SIGTERM in place of the kill_signal", "task", req.GetTaskId(), "error", err)
+		signal = syscall.SIGTERM
+	}
+	return &pb.Empty{}, p.stop(t, req.GetTimeout().AsDuration(), signal)
+}
+
+// stopGrace is how long past the timeout a supervisor may take to tidy up.
+const stopGrace = 3 * time.Second
+
+func (p *plugin) stop(t *task, timeout time.Duration, signal syscall.Signal) error {
+	if isClosed(t.ended) {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), timeout+stopGrace)
+	defer cancel()
+	if err := t.Dir.Stop(ctx, timeout, signal); err != nil && !errors.Is(err, supervisor.ErrEnded) {
+		p.log.Warn("could not ask a supervisor to stop", "task", t.config.GetId(), "error", err)
+	}
+	select {
+	case <-t.ended:
+		return nil
+	case <-ctx.Done():
+	}
+	err := t.Dir.Kill()
+	select {
+	case <-t.ended:
+		return nil
+	case <-time.After(stopGrace):
+		return errors.Join(errors.New("the task has not ended"), err)
+	}
+}
+
+// DestroyTask leaves the supervisor's folder, which the next StartTask reads
+// and Nomad removes with the allocation.
+func (p *plugin) DestroyTask(_ context.Context, req *pb.DestroyTaskRequest) (*pb.Empty, error) {
+	t, err := p.find(req.GetTaskId())
+	if err != nil {
+		return &pb.Empty{}, nil
+	}
+	if !req.GetForce() && !isClosed(t.ended) {
+		return nil, status.Error(codes.FailedPrecondition, "cannot destroy a running task")
+	}
+	defer p.forget(t)
+	return &pb.Empty{}, p.stop(t, 0, syscall.SIGKILL)
+}
+
+func (p *plugin) SignalTask(ctx context.Context, req *pb.SignalTaskRequest) (*pb.Empty, error) {
+	t, err := p.find(req.GetTaskId())
+	if err != nil {
+		return nil, err
+	}
+	signal, err := parseSignal(req.GetSignal())
+	if err != nil {
+		return nil, status.Error(codes.InvalidArgument, err.Error())
+	}
+	switch signal {
+	case kernelcmd.RestartSignal:
+		err = t.Dir.Restart(ctx)
+	case kernelcmd.HoldSignal:
+		err = t.Dir.Hold(ctx)
+	case syscall.SIGINT, syscall.SIGTERM:
+		err = t.Dir.Stop(ctx, supervisor.DefaultStopTimeout, signal)
+	default:
+		err = t.Dir.Signal(ctx, signal)
+	}
+	return &pb.Empty{}, err
+}
+
+func parseSignal(name string) (syscall.Signal, error) {
+	signal := unix.SignalNum("SIG" + strings.TrimPrefix(strings.ToUpper(name), "SIG"))
+	if signal == 0 {
+		return 0, fmt.Errorf("got signal %q, want a name such as SIGHUP", name)
+	}
+	return signal, nil
+}
