@@ -89,4 +89,3 @@ func showQuery(ctx context.Context, client client, q query) error {
 	}
 	return err
 }
-

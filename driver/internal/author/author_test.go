@@ -11,7 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nomad-caravan/caravan/driver/internal/kernel/cuda/cudatest"
+	"github.com/nomad-caravan/caravan/internal/cudatest"
 	"github.com/nomad-caravan/caravan/internal/npy"
 	"github.com/nomad-caravan/caravan/internal/tensor"
 	"github.com/nomad-caravan/caravan/internal/testenv"
@@ -113,7 +113,7 @@ func TestCheckRunsOnAGPUWhereThereIsOne(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	p.libraries = filepath.Dir(library.NewCard(t).Tools.CUDADriver)
+	p.libraries = filepath.Dir(library.NewCard(t).Path)
 	p.succeeds("check", "cuda: ran 3 rows")
 }
 

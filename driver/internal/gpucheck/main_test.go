@@ -9,7 +9,7 @@ import (
 
 	"github.com/nomad-caravan/caravan/driver/internal/engine"
 	"github.com/nomad-caravan/caravan/driver/internal/kernel/cuda"
-	"github.com/nomad-caravan/caravan/driver/internal/kernel/cuda/cudatest"
+	"github.com/nomad-caravan/caravan/internal/cudatest"
 	"github.com/nomad-caravan/caravan/internal/nvml/nvmltest"
 	"github.com/nomad-caravan/caravan/internal/testenv"
 )
@@ -37,7 +37,7 @@ func doubles(t *testing.T) (libraries string) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	path := library.NewCard(t).Tools.CUDADriver
+	path := library.NewCard(t).Path
 	card, err := cuda.OpenCard(path)
 	if err != nil {
 		t.Fatal(err)

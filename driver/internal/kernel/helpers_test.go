@@ -13,7 +13,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/nomad-caravan/caravan/driver/internal/engine"
-	"github.com/nomad-caravan/caravan/driver/internal/kernel/cuda/cudatest"
+	"github.com/nomad-caravan/caravan/internal/cudatest"
 	"github.com/nomad-caravan/caravan/internal/npy"
 	"github.com/nomad-caravan/caravan/internal/refsearch"
 	"github.com/nomad-caravan/caravan/internal/tensor"
@@ -45,7 +45,7 @@ func cudaHost(tb testing.TB) (engine.Host, *cudatest.Double) {
 		tb.Fatal(err)
 	}
 	host, card := cpuHost(), library.NewCard(tb)
-	host.Tools, host.GPUs.UUIDs = card.Tools, []string{"GPU-double"}
+	host.Tools.CUDADriver, host.Tools.NVRTC, host.GPUs.UUIDs = card.Path, card.Path, []string{"GPU-double"}
 	return host, card
 }
 

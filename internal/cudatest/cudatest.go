@@ -13,8 +13,6 @@ import (
 	"testing"
 
 	"github.com/ebitengine/purego"
-
-	"github.com/nomad-caravan/caravan/driver/internal/engine"
 )
 
 //go:embed double
@@ -22,8 +20,8 @@ var sources embed.FS
 
 // Double is one card. Each has state of its own, so a fault spoils no other test.
 type Double struct {
-	// Tools name the double as both the driver and NVRTC, and the real C++ compiler.
-	Tools engine.Tools
+	// Path is both the driver library and NVRTC.
+	Path string
 
 	// SetTimeout makes it a card whose driver ends long kernels.
 	SetTimeout func(on bool)
@@ -35,16 +33,19 @@ type Double struct {
 }
 
 // Library is a built double, from which cards are made.
-type Library struct{ path, compiler string }
+type Library struct {
+	// Path is both the driver library and NVRTC, for another process.
+	Path string
+}
 
 // Build compiles the double into dir, which it needs for as long as it is used.
 func Build(dir string) (Library, error) {
 	if err := os.CopyFS(dir, sources); err != nil {
 		return Library{}, err
 	}
-	l := Library{path: filepath.Join(dir, "libdouble.so"), compiler: engine.FindTools(engine.Tools{}).Compiler}
-	cmd := exec.Command(l.compiler, "-std=c++20", "-shared", "-fPIC", "-pthread", "-o", l.path, "driver.cc", "nvrtc.cc", "-ldl",
-		fmt.Sprintf("-DCOMPILER=%q", l.compiler), fmt.Sprintf("-DDOUBLE_DIR=%q", filepath.Join(dir, "double")))
+	l := Library{Path: filepath.Join(dir, "libdouble.so")}
+	cmd := exec.Command("c++", "-std=c++20", "-shared", "-fPIC", "-pthread", "-o", l.Path, "driver.cc", "nvrtc.cc", "-ldl",
+		fmt.Sprintf("-DDOUBLE_DIR=%q", filepath.Join(dir, "double")))
 	cmd.Dir = filepath.Join(dir, "double")
 	if output, err := cmd.CombinedOutput(); err != nil {
 		return Library{}, fmt.Errorf("build the CUDA double: %w\n%s", err, output)
@@ -56,7 +57,7 @@ func Build(dir string) (Library, error) {
 func (l Library) NewCard(tb testing.TB) *Double {
 	tb.Helper()
 	path := filepath.Join(tb.TempDir(), "libcuda.so.1")
-	data, err := os.ReadFile(l.path)
+	data, err := os.ReadFile(l.Path)
 	if err == nil {
 		err = errors.Join(os.WriteFile(path, data, 0o755), os.Symlink(path, filepath.Join(filepath.Dir(path), "libnvrtc.so")))
 	}
@@ -67,7 +68,7 @@ func (l Library) NewCard(tb testing.TB) *Double {
 	if err != nil {
 		tb.Fatal(err)
 	}
-	d := &Double{Tools: engine.Tools{Compiler: l.compiler, CUDADriver: path, NVRTC: path}}
+	d := &Double{Path: path}
 	purego.RegisterLibFunc(&d.SetTimeout, library, "double_set_timeout")
 	purego.RegisterLibFunc(&d.RunningBlocks, library, "double_running")
 	purego.RegisterLibFunc(&d.Launches, library, "double_launches")

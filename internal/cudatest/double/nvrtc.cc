@@ -41,7 +41,7 @@ int nvrtcCompileProgram(Program* program, int count, const char** options) {
   std::string dir;
   for (int i = count - 1; i >= 0; i--)
     if (strncmp(options[i], "-I", 2) == 0) dir = options[i] + 2;
-  const std::string command = "cd '" + dir + "' && " COMPILER " -x c++ -std=c++20 -O1 -fno-strict-aliasing -fPIC -shared -pthread -Wl,-Bsymbolic"
+  const std::string command = "cd '" + dir + "' && c++ -x c++ -std=c++20 -O1 -fno-strict-aliasing -fPIC -shared -pthread -Wl,-Bsymbolic"
                               " -fno-gnu-unique -include '" DOUBLE_DIR "/builtins.h' -I '" DOUBLE_DIR "' -I include -o out " + program->name + " 2>log";
   const int status = system(command.c_str());
   program->log = read_file(dir + "/log");
