@@ -34,8 +34,9 @@ type Server struct {
 	// Admit, if set before serving, refuses a scheduler by returning an error.
 	Admit func(token string) error
 
-	log     hclog.Logger
-	drained chan struct{}
+	log           hclog.Logger
+	answerTimeout time.Duration
+	drained       chan struct{}
 
 	mu          sync.Mutex
 	description *Description
@@ -57,7 +58,7 @@ type peer struct {
 // NewServer returns a server that is not ready.
 func NewServer(log hclog.Logger) *Server {
 	mux := http.NewServeMux()
-	s := &Server{Handler: mux, log: log, drained: make(chan struct{}), peers: map[*peer]struct{}{}}
+	s := &Server{Handler: mux, log: log, answerTimeout: answerTimeout, drained: make(chan struct{}), peers: map[*peer]struct{}{}}
 	mux.HandleFunc("GET "+ReadyPath, s.whenReady(func(w io.Writer, _ *Description) error {
 		_, err := io.WriteString(w, "ready\n")
 		return err
@@ -129,14 +130,14 @@ func (s *Server) update(change func()) {
 			clear(p.mail)
 			p.mail = p.mail[:0]
 		}
-		p.setOwing(p.recalled > 0 || s.draining && p.running == 0)
+		s.setOwing(p, p.recalled > 0 || s.draining && p.running == 0)
 	}
 }
 
-func (p *peer) setOwing(owing bool) {
+func (s *Server) setOwing(p *peer, owing bool) {
 	switch {
 	case owing && p.overdue == nil:
-		p.overdue = time.AfterFunc(answerTimeout, func() { _ = p.conn.fail(fmt.Errorf("no answer in %v", answerTimeout)) })
+		p.overdue = time.AfterFunc(s.answerTimeout, func() { _ = p.conn.fail(fmt.Errorf("no answer in %v", s.answerTimeout)) })
 	case !owing && p.overdue != nil:
 		p.overdue.Stop()
 		p.overdue = nil
@@ -223,7 +224,7 @@ func (s *Server) serve(p *peer) (err error) {
 	s.update(func() { s.lender.leave(&p.account) })
 	p.batches.Wait()
 	s.update(func() {
-		p.setOwing(false)
+		s.setOwing(p, false)
 		delete(s.peers, p)
 		s.noteDrainedLocked()
 	})
@@ -239,7 +240,7 @@ func (s *Server) handleLocked(p *peer, m Message) error {
 		s.lender.want(&p.account)
 		return nil
 	case Return:
-		p.setOwing(false)
+		s.setOwing(p, false)
 		return s.lender.takeBack(&p.account, int(m.Credits))
 	case Batch:
 		err := s.lender.spend(&p.account)

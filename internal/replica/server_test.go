@@ -139,3 +139,20 @@ func TestARefusalReachesTheScheduler(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 }
+
+func TestASchedulerThatIgnoresARecallIsCutOff(t *testing.T) {
+	s, addr := listen(t)
+	s.answerTimeout = 50 * time.Millisecond
+	s.Ready(described, echo)
+	paused := dial(t, addr)
+	receive(t, paused, Ready{described}, Grant{2})
+
+	busy := dial(t, addr)
+	busy.Send(Want{})
+	receive(t, busy, Ready{described}, Grant{1}, Grant{1})
+
+	s.Drain() // Nor can one that does not hang up keep the replica from stopping.
+	if err := s.Wait(t.Context()); err != nil {
+		t.Error(err)
+	}
+}

@@ -142,8 +142,8 @@ func (m *Model) Status() api.Model {
 	return s
 }
 
-// Description returns what the newest replica has said of itself, after a
-// successful [Model.Await].
+// Description returns what the newest replica has said of itself, or nil if
+// none has yet been ready.
 func (m *Model) Description() *replica.Description {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -193,7 +193,7 @@ func interrupted(ctx context.Context) error {
 	return api.Errorf(api.Cancelled, "the client hung up")
 }
 
-// Infer runs a request, after a successful [Model.Await]. The caller must then
+// Infer runs a request, once the model has a description. The caller must then
 // pass its record to [Model.Finish].
 func (m *Model) Infer(ctx context.Context, req *model.Request) (outputs []tensor.Tensor, err error) {
 	req.Done = make(chan struct{})

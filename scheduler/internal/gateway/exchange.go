@@ -97,7 +97,7 @@ func (g *gateway) begin(x *exchange, header, reply http.Header) error {
 }
 
 // run queues a request, whose inputs keep at least bodyBytes alive, and waits for its answer.
-func (x *exchange) run(ctx context.Context, in kserve.Request, bodyBytes int) (kserve.Response, error) {
+func (g *gateway) run(ctx context.Context, x *exchange, in kserve.Request, bodyBytes int) (kserve.Response, error) {
 	req := &x.request
 	req.Inputs, req.Bytes = in.Inputs, max(bodyBytes, tensor.TotalBytes(in.Inputs))
 	for _, o := range in.Outputs {
@@ -112,8 +112,25 @@ func (x *exchange) run(ctx context.Context, in kserve.Request, bodyBytes int) (k
 	if deadline, ok := ctx.Deadline(); ok && (!x.hasTimeout || deadline.Before(req.Deadline)) {
 		req.Deadline = deadline
 	}
+	if err := g.awaitModel(ctx, x); err != nil {
+		return kserve.Response{}, err
+	}
 	outputs, err := x.model.Infer(ctx, req)
 	return kserve.Response{Model: x.model.Name(), Version: modelVersion, ID: in.ID, Outputs: outputs}, err
+}
+
+// awaitModel holds a request for its model's first replica. It is not yet within
+// the queue's bounds, so its memory counts as that of a body being read.
+func (g *gateway) awaitModel(ctx context.Context, x *exchange) error {
+	if x.model.Description() != nil {
+		return nil
+	}
+	held := charge(x.request.Bytes)
+	if !g.reading.TryAcquire(held) {
+		return g.tooMuch()
+	}
+	defer g.reading.Release(held)
+	return x.model.Await(ctx, x.request.Deadline)
 }
 
 // end records the outcome, and adds to the reply's header where the request ran.

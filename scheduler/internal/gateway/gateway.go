@@ -85,7 +85,7 @@ func (g *gateway) handleJSON(method, path string, reply func(*http.Request) (any
 		if value, err := reply(r); err != nil {
 			writeError(w, err)
 		} else {
-			writeJSON(w, http.StatusOK, value)
+			writeJSON(pacedWriter{ResponseWriter: w, stall: g.StallTimeout}, http.StatusOK, value)
 		}
 	})
 }

@@ -15,7 +15,6 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/nomad-caravan/caravan/internal/tensor"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/kserve"
 	"github.com/nomad-caravan/caravan/scheduler/internal/kserve/pb"
@@ -117,17 +116,7 @@ func (g *gateway) answerCall(ctx context.Context, c *call) (out kserve.Response,
 	if err = cmp.Or(err, c.err); err != nil {
 		return out, err
 	}
-	// The inputs are in memory already, and not yet within the queue's bounds.
-	if held := charge(tensor.TotalBytes(c.in.Inputs)); c.model.Description() == nil {
-		if !g.reading.TryAcquire(held) {
-			return out, g.tooMuch()
-		}
-		err = c.model.Await(ctx, c.request.Deadline)
-		if g.reading.Release(held); err != nil {
-			return out, err
-		}
-	}
-	return c.run(ctx, c.in, 0)
+	return g.run(ctx, &c.exchange, c.in, 0)
 }
 
 func grpcError(err error) error { return status.Error(statuses[api.OutcomeOf(err)].grpc, err.Error()) }

@@ -52,14 +52,11 @@ func (g *gateway) answer(x *exchange, w http.ResponseWriter, r *http.Request) (b
 	if err = cmp.Or(err, badHeader); err != nil {
 		return body, err
 	}
-	if err := x.model.Await(r.Context(), x.request.Deadline); err != nil {
-		return body, err
-	}
 	in, kept, err := g.readRequest(w, r)
 	if err != nil {
 		return body, err
 	}
-	out, err := x.run(r.Context(), in, kept)
+	out, err := g.run(r.Context(), x, in, kept)
 	if err != nil {
 		return body, err
 	}

@@ -9,7 +9,12 @@ import (
 	"github.com/nomad-caravan/caravan/internal/tensor"
 )
 
-var byteOrderMark = []byte("\uFEFF")
+const whitespace = " \t\r\n"
+
+var (
+	byteOrderMark = []byte("\uFEFF")
+	errNoName     = errors.New(`"name" is missing`)
+)
 
 // DecodeRequest reads a request from what [SplitBody] returned. Its inputs may
 // hold at most maxBytes. Binary ones refer to the body, and JSON ones do not.
@@ -157,9 +162,12 @@ type fields struct {
 
 func (d *decoder) tensor(r *reader) (tensor.Tensor, error) {
 	var f fields
+	start := r.InputOffset()
 	err := r.object(func(name []byte) error { return within(name, d.member(r, name, &f)) })
 	if err == nil {
 		err = f.check()
+	} else if f.Name == "" {
+		f.Name = nameIn(bytes.TrimLeft(d.text[start:], ","+whitespace))
 	}
 	switch {
 	case err != nil:
@@ -176,10 +184,24 @@ func (d *decoder) tensor(r *reader) (tensor.Tensor, error) {
 	return f.Tensor, err
 }
 
+// nameIn looks ahead for the name of a tensor that went wrong before it gave one.
+func nameIn(text []byte) (found string) {
+	_ = read(text, func(r *reader) error { // The tensor's own error is the one to tell.
+		return r.object(func(name []byte) (err error) {
+			if string(name) != "name" {
+				return r.skip()
+			}
+			found, err = r.text()
+			return err
+		})
+	})
+	return found
+}
+
 func (f *fields) check() (err error) {
 	switch {
 	case f.Name == "":
-		return errors.New(`"name" is missing`)
+		return errNoName
 	case f.Shape == nil:
 		return errors.New(`"shape" is missing`)
 	}
@@ -215,7 +237,7 @@ func (d *decoder) member(r *reader, name []byte, f *fields) (err error) {
 			return d.data(r, &f.Tensor, len(d.text)-start)
 		}
 		err = r.skip()
-		f.unread = bytes.TrimLeft(d.text[start:r.InputOffset()], ": \t\r\n")
+		f.unread = bytes.TrimLeft(d.text[start:r.InputOffset()], ":"+whitespace)
 	default:
 		err = r.skip()
 	}

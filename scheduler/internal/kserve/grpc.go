@@ -97,6 +97,9 @@ func protoHead(in *pb.Tensor) (t tensor.Tensor, err error) {
 	if len(in.Name) > MaxNameBytes || len(in.Datatype) > MaxNameBytes {
 		return t, fmt.Errorf("got a name or datatype of over %d bytes", MaxNameBytes)
 	}
+	if in.Name == "" {
+		return t, errNoName
+	}
 	if t.Name, t.Shape = in.Name, in.Shape; len(t.Shape) > MaxDimensions {
 		return t, fmt.Errorf("got %d dimensions, want at most %d", len(t.Shape), MaxDimensions)
 	}

@@ -31,7 +31,7 @@ type piece struct {
 // take relies on the queue to give out a request's rows in order.
 func (req *Request) take(part batch.Part) piece {
 	p := piece{req: req, part: part, inputs: req.unsent}
-	if part.Start+part.Size < req.rows {
+	if req.unsentRows -= part.Size; req.unsentRows > 0 {
 		p.inputs, req.unsent = cut(req.unsent, part.Size)
 	}
 	return p
@@ -126,6 +126,7 @@ func (m *Model) answer(now time.Time, p piece, outputs []tensor.Tensor) {
 	}
 	var err error
 	req.answers = append(req.answers, answer{start: p.part.Start, outputs: outputs})
+	req.answeredRows += p.part.Size
 	if req.answerBytes += tensor.TotalBytes(outputs); req.answerBytes > replica.MaxBatchBytes {
 		err = api.Errorf(api.TooLarge, "the outputs are over the limit of %d bytes; send fewer rows", replica.MaxBatchBytes)
 	}

@@ -48,6 +48,7 @@ type Replica struct {
 	rows             int // in flight
 	lastBatch        uint64
 	reserved         bool // for a retry, during one step
+	hopeful          bool // whether its hint takes requests that may just finish in time
 	accepts          func(batch.Request) bool
 
 	pace    pace

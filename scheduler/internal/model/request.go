@@ -32,7 +32,9 @@ type Request struct {
 
 	contract *replica.Loaded // the tensors that it was checked against
 	rows     int
-	unsent   []tensor.Tensor
+	// unsent is the rows that the queue has not yet given out.
+	unsent     []tensor.Tensor
+	unsentRows int
 
 	// flying counts its pieces on a replica. They are all on one, so that a
 	// poisonous request cannot crash many at once.
@@ -41,11 +43,12 @@ type Request struct {
 	// suspect says that a replica has been lost under it.
 	suspect bool
 
-	answers     []answer
-	answerBytes int
-	ended       bool
-	err         error
-	record      api.Request
+	answers      []answer
+	answeredRows int
+	answerBytes  int
+	ended        bool
+	err          error
+	record       api.Request
 }
 
 // answer is the outputs for a request's rows from start on.
@@ -65,7 +68,8 @@ func (req *Request) bind(r *Replica) error {
 		return fmt.Errorf("input %q: got %d rows that hold no data, want at most %d", req.Inputs[0].Name, rows, r.maxRows())
 	}
 	slices.SortFunc(req.Inputs, func(a, b tensor.Tensor) int { return strings.Compare(a.Name, b.Name) })
-	req.contract, req.rows, req.unsent, req.record.Rows = r.contract, rows, req.Inputs, rows
+	req.contract, req.rows, req.record.Rows = r.contract, rows, rows
+	req.unsent, req.unsentRows = req.Inputs, rows
 	return nil
 }
 

@@ -44,7 +44,7 @@ func (m *Model) routeNext() bool {
 		if r.state != api.Ready || r.reserved || r.wanted || !m.hasRoom(r) {
 			continue
 		}
-		if due, ok := m.queue.Due(m.now, r.hint()); ok && m.reached(due) && m.hasCredit(r) {
+		if m.batchDue(r) && m.hasCredit(r) {
 			candidates = append(candidates, r)
 		}
 	}
@@ -59,6 +59,21 @@ func (m *Model) routeNext() bool {
 	}
 	m.launch(r, pieces, false)
 	return true
+}
+
+// batchDue looks first among the requests that r is sure to answer in time.
+// Under overload the oldest are always just about to expire, and to run those
+// would waste every batch. They get their chance if the lane would else be idle.
+func (m *Model) batchDue(r *Replica) bool {
+	due := func() bool {
+		at, ok := m.queue.Due(m.now, r.hint())
+		return ok && m.reached(at)
+	}
+	if r.hopeful = false; due() {
+		return true
+	}
+	r.hopeful = !r.lanesBusy()
+	return r.hopeful && due()
 }
 
 // hasCredit reports whether r can be sent a batch now, and if not, asks it for a credit.
@@ -95,27 +110,28 @@ func (r *Replica) hint() batch.Hint {
 }
 
 func (m *Model) accepts(r *Replica, queued batch.Request) bool {
-	return m.requests[queued.ID].canGoTo(r) && m.inTime(r, queued)
+	req := m.requests[queued.ID]
+	// The rest of a split request stays out of other batches until it is cleared.
+	onTrial := req.suspect && req.answeredRows+req.unsentRows < req.rows
+	return !onTrial && req.canGoTo(r) && m.inTime(r, req)
 }
 
 func (req *Request) canGoTo(r *Replica) bool { return (req.flying == 0 || req.on == r) && req.fits(r) }
 
 // inTime reports whether r could answer a request by its deadline. One that it
 // could not stays in the queue, for a quicker replica or for its deadline.
-//
-// While there is other work to fill the lane, it pays to doubt: under overload
-// the oldest requests are always just about to expire, and to run those would
-// waste every batch. Otherwise a request gets any chance that it has.
-func (m *Model) inTime(r *Replica, queued batch.Request) bool {
-	left := queued.Deadline.Sub(m.now)
+func (m *Model) inTime(r *Replica, req *Request) bool {
 	usual, known := r.pace.usual(m.now)
-	switch {
-	case !known || left >= usual*5/2:
+	if !known {
 		return true
-	case r.lanesBusy():
-		return false
-	case m.queue.Stats().Size-queued.Size >= r.maxRows():
-		return left >= usual*3/2
 	}
-	return left >= r.pace.least(queued.Bytes/queued.Size*min(queued.Size, r.maxRows()))
+	rounds := max(1, req.unsentRows/(r.maxRows()*r.description.Lanes))
+	left := req.Deadline.Sub(m.now) / time.Duration(rounds)
+	switch {
+	case r.lanesBusy():
+		return left >= usual*5/2
+	case r.hopeful:
+		return left >= r.pace.least(req.Bytes/req.rows*min(req.unsentRows, r.maxRows()))
+	}
+	return left >= usual*3/2
 }

@@ -1,0 +1,68 @@
+package replica
+
+import (
+	"bytes"
+	"encoding/hex"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
+)
+
+func frame(tb testing.TB, m Message) []byte {
+	tb.Helper()
+	buffers, err := appendFrame(nil, m)
+	if err != nil {
+		tb.Fatal(err)
+	}
+	return bytes.Join(buffers, nil)
+}
+
+// Workers keep running through an upgrade, so these bytes may never change.
+var version1 = map[string]Message{
+	"0d000000017b2276657273696f6e223a317d": Hello{Version: 1},
+	"0d000000027b2276657273696f6e223a317d": Welcome{Version: 1},
+	"0000000004":                           Draining{},
+	"040000000502000000":                   Grant{2},
+	"0000000006":                           Want{},
+	"0000000007":                           Recall{},
+	"040000000801000000":                   Return{1},
+	"2f00000009" + "0900000000000000" + "01000000" + "0100000078" + "02000000" + "02000000" + "0100000000000000" + "0200000000000000" + "02000000" + "0708": Batch{ID: 9, Inputs: oneRow},
+	"1c0000000a" + "0900000000000000" + "0500000000000000" + "0101" + "020000006e6f" + "00000000":                                                           Result{ID: 9, Busy: 5, Crashed: true, Alone: true, Failure: "no"},
+}
+
+func TestFramesOfVersion1StayTheSame(t *testing.T) {
+	for want, m := range version1 {
+		if got := hex.EncodeToString(frame(t, m)); got != want {
+			t.Errorf("%T: got %s, want %s", m, got, want)
+		}
+		got, err := readFrame(hex.NewDecoder(bytes.NewBufferString(want)))
+		if diff := cmp.Diff(m, got); err != nil || diff != "" {
+			t.Error(err, diff)
+		}
+	}
+}
+
+func FuzzFrame(f *testing.F) {
+	for _, m := range version1 {
+		f.Add(byte(m.kind()), frame(f, m)[headerBytes:])
+	}
+	f.Add(byte(kindReady), frame(f, Ready{described})[headerBytes:])
+	f.Add(byte(kindResult), frame(f, Result{Outputs: oneRow})[headerBytes:])
+	f.Fuzz(func(t *testing.T, k byte, body []byte) {
+		m, err := decode(kind(k), body)
+		if err != nil {
+			return
+		}
+		switch m := m.(type) {
+		case Batch:
+			_, _ = described.CheckInputs(m.Inputs) // Neither may panic.
+		case Result:
+			_ = described.CheckOutputs(m.Outputs, 1)
+		}
+		again, err := readFrame(bytes.NewReader(frame(t, m)))
+		if diff := cmp.Diff(m, again, cmpopts.EquateEmpty()); err != nil || diff != "" {
+			t.Fatal(err, diff)
+		}
+	})
+}

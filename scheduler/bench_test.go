@@ -1,0 +1,212 @@
+package scheduler
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/internal/tensor"
+	"github.com/nomad-caravan/caravan/scheduler/internal/alarm"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+)
+
+// slowLane is one lane that takes the same time over any batch.
+func slowLane(b *testing.B, busy time.Duration) replica.RunFunc {
+	var lane sync.Mutex
+	timer, err := alarm.New()
+	if err != nil {
+		b.Fatal(err)
+	}
+	b.Cleanup(func() {
+		lane.Lock()
+		defer lane.Unlock()
+		timer.Close()
+	})
+	return func(inputs []tensor.Tensor) ([]tensor.Tensor, time.Duration, error) {
+		lane.Lock()
+		defer lane.Unlock()
+		start := time.Now()
+		timer.Set(start.Add(busy))
+		timer.Wait()
+		outputs, _, err := echo(inputs)
+		return outputs, time.Since(start), err
+	}
+}
+
+func percentile(times []time.Duration, p int) time.Duration {
+	slices.Sort(times)
+	return times[(len(times)-1)*p/100]
+}
+
+func processorTime() time.Duration {
+	var usage syscall.Rusage
+	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage)
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+}
+
+// BenchmarkMaxWait shows how long past max_wait a lone request stays in the
+// queue, beside how late a Go timer is, and how much of a core the process uses.
+func BenchmarkMaxWait(b *testing.B) {
+	for _, wait := range []time.Duration{200 * time.Microsecond, 5500 * time.Microsecond} {
+		b.Run(wait.String(), func(b *testing.B) {
+			d := echoing(tensor.Int32, 8)
+			d.Batching.MaxWait = wait
+			r := startModel(b, d, echo)
+			var late, timerLate []time.Duration
+			used := processorTime()
+			for b.Loop() {
+				r.post(b, rows(1)).wantRows(b, 1)
+				start := time.Now()
+				time.Sleep(wait)
+				timerLate = append(timerLate, time.Since(start)-wait)
+			}
+			b.ReportMetric(100*float64(processorTime()-used)/float64(b.Elapsed()), "%core")
+
+			var ended []api.Request
+			if err := json.Unmarshal([]byte(r.get(b, "/api/v1/requests?ended=true").body), &ended); err != nil {
+				b.Fatal(err)
+			}
+			for _, request := range ended {
+				late = append(late, time.Duration(request.WaitSeconds*float64(time.Second))-wait)
+			}
+			b.ReportMetric(float64(percentile(late, 50).Microseconds()), "p50-late-µs")
+			b.ReportMetric(float64(percentile(late, 99).Microseconds()), "p99-late-µs")
+			b.ReportMetric(float64(percentile(timerLate, 50).Microseconds()), "p50-go-timer-late-µs")
+		})
+	}
+}
+
+// arrive starts requests at a fixed rate, however slow their answers are.
+func arrive(perSecond float64, span time.Duration, request func()) {
+	var group sync.WaitGroup
+	for start, sent := time.Now(), 0; time.Since(start) < span; time.Sleep(time.Millisecond) {
+		for ; float64(sent) < time.Since(start).Seconds()*perSecond; sent++ {
+			group.Go(request)
+		}
+	}
+	group.Wait()
+}
+
+// BenchmarkPriority saturates a replica with low work, and times high requests
+// among it. The target is a p99 within four batch times.
+func BenchmarkPriority(b *testing.B) {
+	const busy, maxRows, lowClients, span = 10 * time.Millisecond, 8, 128, 8 * time.Second
+	r := startModel(b, echoing(tensor.Int32, maxRows), slowLane(b, busy))
+	var mu sync.Mutex
+	times := map[string][]time.Duration{}
+	timed := func(priority string) {
+		start := time.Now()
+		r.post(b, rows(1), api.HeaderPriority, priority).wantRows(b, 1)
+		mu.Lock()
+		defer mu.Unlock()
+		times[priority] = append(times[priority], time.Since(start))
+	}
+	for b.Loop() {
+		var low sync.WaitGroup
+		for range lowClients {
+			low.Go(func() {
+				for start := time.Now(); time.Since(start) < span; {
+					timed("low")
+				}
+			})
+		}
+		arrive(73, span, func() { timed("high") })
+		low.Wait()
+	}
+	for priority, all := range times {
+		b.ReportMetric(float64(percentile(all, 99))/float64(busy), priority+"-p99-batches")
+	}
+}
+
+func liveMiB() float64 {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.ReadMemStats(&stats)
+	return float64(stats.HeapAlloc+stats.StackInuse) / (1 << 20)
+}
+
+// BenchmarkOverload offers a replica all that it can take, and then ten times
+// that. The targets are a rate within 10% of the peak, and flat memory. The
+// memory includes the clients'.
+func BenchmarkOverload(b *testing.B) {
+	const busy, maxRows, span = 10 * time.Millisecond, 4, 5 * time.Second
+	for _, timeout := range []string{"1m", "50ms"} {
+		b.Run("timeout="+timeout, func(b *testing.B) {
+			r := startModel(b, echoing(tensor.Int32, maxRows), slowLane(b, busy), func(c *config) { c.Queue.MaxRequests = 256 })
+			rate := func(load float64, timeout string) float64 {
+				var answers atomic.Int64
+				start := time.Now()
+				arrive(load*maxRows/busy.Seconds(), span, func() {
+					switch got := r.post(b, rows(1), api.HeaderTimeout, timeout); got.status {
+					case http.StatusOK:
+						answers.Add(1)
+					case http.StatusTooManyRequests, http.StatusGatewayTimeout:
+					default:
+						b.Error(got)
+					}
+				})
+				return float64(answers.Load()) / time.Since(start).Seconds()
+			}
+			for b.Loop() {
+				peak := rate(1.1, "1m")
+				b.ReportMetric(peak, "peak-answers/s")
+				var overloaded float64
+				for round := range 3 {
+					overloaded += rate(10, timeout) / 3
+					b.ReportMetric(liveMiB(), fmt.Sprintf("MiB-after-%v", span*time.Duration(round+1)))
+				}
+				b.ReportMetric(overloaded, "overloaded-answers/s")
+				b.ReportMetric(overloaded/peak, "of-peak")
+			}
+		})
+	}
+}
+
+// BenchmarkEcho sets the whole JSON path, with its replica in this process,
+// beside a server that only decodes and encodes the same JSON.
+func BenchmarkEcho(b *testing.B) {
+	const clients, span = 64, time.Second
+	body := `{"inputs":[{"name":"x","datatype":"FP32","shape":[1,16],"data":[` + strings.Repeat("0.125,", 15) + `1]}]}`
+	web := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		var message struct {
+			Inputs []struct {
+				Name, Datatype string
+				Shape          []int
+				Data           []float32
+			}
+		}
+		_ = json.NewDecoder(r.Body).Decode(&message)
+		_ = json.NewEncoder(w).Encode(message)
+	}))
+	defer web.Close()
+	whole := startModel(b, echoing(tensor.FP32, 32, 16), echo)
+	bare := &rig{addr: web.Listener.Addr().String(), client: whole.client}
+
+	answers := map[*rig]*atomic.Int64{whole: {}, bare: {}}
+	for b.Loop() {
+		for _, r := range slices.Repeat([]*rig{whole, bare}, 3) {
+			var group sync.WaitGroup
+			for range clients {
+				group.Go(func() {
+					for start := time.Now(); time.Since(start) < span; answers[r].Add(1) {
+						r.post(b, body).want(b, http.StatusOK, "0.125,1]")
+					}
+				})
+			}
+			group.Wait()
+		}
+	}
+	b.ReportMetric(2*float64(answers[whole].Load())/b.Elapsed().Seconds(), "answers/s")
+	b.ReportMetric(2*float64(answers[bare].Load())/b.Elapsed().Seconds(), "bare-answers/s")
+	b.ReportMetric(float64(answers[whole].Load())/float64(answers[bare].Load()), "of-bare")
+}

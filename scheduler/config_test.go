@@ -1,0 +1,87 @@
+package scheduler
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/nomad-caravan/caravan/internal/testenv"
+)
+
+func loadText(t *testing.T, text string) (config, error) {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), "scheduler.hcl")
+	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	return loadConfig(path)
+}
+
+func TestTheManualShowsTheDefaults(t *testing.T) {
+	t.Setenv("NOMAD_NAMESPACE", "")
+	page, err := os.ReadFile(testenv.Path(t, "docs", "scheduler.md"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	got, err := loadText(t, string(regexp.MustCompile("(?s)```hcl\n(listen .*?)```").FindSubmatch(page)[1]))
+	if err != nil || got != defaultConfig() {
+		t.Errorf("got %+v, %v", got, err)
+	}
+}
+
+func TestAConfigIsTheSameHoweverItIsSaved(t *testing.T) {
+	want := defaultConfig()
+	want.Queue.MaxBytes, want.Queue.MaxRequests, want.Requests.Timeout.Duration = 1<<20, 8, 90*time.Second
+	const clean = "queue {\n max_bytes = \"1MiB\"\n max_requests = 8\n}\nrequests { timeout = \"90s\" }\n"
+	for _, text := range []string{
+		clean, "\uFEFF" + strings.ReplaceAll(clean, "\n", "\r\n"), strings.TrimSpace(clean),
+		strings.NewReplacer(`"1MiB"`, "1024 * 1024", "= 8", `= "8"`, "90s", " 1m30s").Replace(clean),
+	} {
+		if got, err := loadText(t, text); err != nil || got != want {
+			t.Errorf("%q: got %+v, %v", text, got, err)
+		}
+	}
+}
+
+func TestAMistakeInAConfigIsNamed(t *testing.T) {
+	for text, want := range map[string][]string{
+		"\nlisen = \"a:1\"":                 {"scheduler.hcl:2", `Did you mean "listen"?`},
+		`listen = "8700"`:                   {"scheduler.hcl:1", "listen: ", "a host and port"},
+		`log_level = "loud"`:                {"log_level: ", "debug info warn error"},
+		`namespace = "*"`:                   {"namespace: ", "one Nomad namespace"},
+		"queue {\n aging = 5\n}":            {"scheduler.hcl:2", "aging: ", "with its unit"},
+		`queue { max_requests = 0 }`:        {"max_requests: ", "1 or more"},
+		`queue { max_bytes = "1,5 MiB" }`:   {"max_bytes: ", "a size such as"},
+		`queue { max_bytes = "2GiB" }`:      {"queue.max_bytes: ", "at most 1.0 GiB"},
+		`requests { max_bytes = "1GiB" }`:   {"at most max_reading_bytes"},
+		`requests { timeout = "0s" }`:       {"timeout: ", "above zero"},
+		`nomad { enabled = "perhaps" }`:     {"scheduler.hcl:1", "bool"},
+		"consul {}\nconsul {}":              {"scheduler.hcl:2", "a second consul block"},
+		"queue {\n max_requests = 1\n":      {"scheduler.hcl:1", "Unclosed"},
+		"queue = {\n max_requests = 1\n}\n": {"scheduler.hcl:1", "block"},
+	} {
+		_, err := loadText(t, text)
+		wantText(t, fmt.Sprint(err), want...)
+	}
+}
+
+func TestConsulIsUsedOnlyWhenItIsNamed(t *testing.T) {
+	names := func(c config) (all []string) {
+		sources, err := c.sources()
+		for _, s := range sources {
+			all = append(all, s.Name())
+		}
+		return append(all, fmt.Sprint(err))
+	}
+	c := defaultConfig()
+	t.Setenv("CONSUL_HTTP_ADDR", "")
+	wantText(t, fmt.Sprint(names(c)), "[nomad <nil>]")
+	c.Nomad.Enabled = false
+	wantText(t, fmt.Sprint(names(c)), "nowhere to find replicas")
+	t.Setenv("CONSUL_HTTP_ADDR", "consul.invalid:8500")
+	wantText(t, fmt.Sprint(names(c)), "[consul <nil>]")
+}

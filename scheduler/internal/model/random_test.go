@@ -1,0 +1,127 @@
+package model
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/internal/tensor"
+	"github.com/nomad-caravan/caravan/scheduler/batch"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+)
+
+// What a request does to the batch that holds it. Its every row is its number,
+// times 1000, plus the row's own.
+type nature int
+
+const (
+	innocent nature = iota
+	failing
+	poisonous
+)
+
+type storm struct {
+	*world
+	*rand.Rand
+	requests []*Request
+	natures  []nature
+	crashes  map[int]int
+}
+
+func (s *storm) submit() {
+	number, values := len(s.requests), make([]int32, 1+s.IntN(3)*s.IntN(8))
+	for i := range values {
+		values[i] = int32(number*1000 + i)
+	}
+	req := s.request(time.Duration(s.IntN(3)*s.IntN(100))*ms, values)
+	req.Priority = batch.Low + batch.Priority(s.IntN(4))
+	if s.Submit(s.clock, req) == nil {
+		s.requests, s.natures = append(s.requests, req), append(s.natures, nature(max(0, s.IntN(20)-17)))
+	}
+	s.step()
+}
+
+func (s *storm) steer() {
+	if len(s.requests) > 0 {
+		id := s.requests[len(s.requests)-1-s.IntN(min(8, len(s.requests)))].ID
+		if s.IntN(2) == 0 {
+			_ = s.Cancel(s.clock, id, errCalledOff)
+		} else {
+			_ = s.SetPriority(s.clock, id, batch.High)
+		}
+		s.step()
+	}
+}
+
+func (s *storm) work(p *peer) {
+	if !p.up {
+		p.connect()
+	}
+	if len(p.batches) == 0 {
+		return
+	}
+	worst, culprit := innocent, 0
+	for _, value := range tensor.Numbers[int32](p.batches[0].Inputs[0].Data) {
+		if number := int(value / 1000); s.natures[number] > worst {
+			worst, culprit = s.natures[number], number
+		}
+	}
+	switch worst {
+	case innocent:
+		p.reply(replica.Result{Busy: time.Duration(s.IntN(10)) * ms})
+	case failing:
+		p.reply(replica.Result{Failure: "bad value"})
+	case poisonous:
+		if s.crashes[culprit]++; s.IntN(2) == 0 {
+			p.reply(replica.Result{Failure: "bad pointer", Crashed: true, Alone: len(p.batches) == 1})
+		}
+		p.die()
+	}
+}
+
+// This is the soak test too: after deadlines, cancellations and crashes, nothing is left over.
+func TestInAStormEveryRequestEndsOnceAndOnlyTheGuiltyFail(t *testing.T) {
+	seen := map[api.Outcome]int{}
+	for seed := range uint64(200) {
+		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
+			s := &storm{world: newWorld(t), Rand: rand.New(rand.NewPCG(seed, 0)), crashes: map[int]int{}}
+			for range 1 + s.IntN(3) {
+				d := described(1 + s.IntN(8))
+				d.Lanes, d.Batching.MaxWait = 1+s.IntN(3), time.Duration(s.IntN(2))*ms
+				s.add(d)
+			}
+			work := func() { s.work(s.peers[s.IntN(len(s.peers))]) }
+			steps := []func(){s.submit, s.submit, s.steer, work, work, work, func() { s.pass(time.Duration(s.IntN(5)) * ms) }}
+			for range 1000 {
+				steps[s.IntN(len(steps))]()
+			}
+			for range 3000 {
+				work()
+				s.pass(ms)
+			}
+
+			for number, req := range s.requests {
+				outcome, nature := s.outcome(req), s.natures[number]
+				seen[outcome]++
+				if outcome == "" || outcome == api.Unavailable || outcome == api.Failed && nature == innocent || outcome == api.Completed && nature != innocent {
+					t.Errorf("request %d, of nature %d: got %q (%v)", number, nature, outcome, req.err)
+				}
+				if s.ended[req].After(req.Deadline) || s.crashes[number] > 2 {
+					t.Errorf("request %d ended %v after its deadline, and crashed %d workers", number, s.ended[req].Sub(req.Deadline), s.crashes[number])
+				}
+			}
+			busy := slices.ContainsFunc(s.replicas, func(r *Replica) bool { return r.rows != 0 || r.credits != r.description.Credits() })
+			if queue := s.Status().Queue; busy || queue != (api.Queue{}) || len(s.Model.requests)+len(s.retries) > 0 {
+				t.Errorf("not at rest: %+v", s.Status())
+			}
+		})
+	}
+	for _, outcome := range []api.Outcome{api.Completed, api.Failed, api.Expired, api.Cancelled, api.Displaced} {
+		if seen[outcome] == 0 {
+			t.Errorf("no request was %s, so the storm is too mild", outcome)
+		}
+	}
+}

@@ -1,0 +1,235 @@
+package model
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/internal/tensor"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+)
+
+// world is the outer loop and the replicas, on a made-up clock. Its replicas
+// echo rows of INT32, and do nothing until a test tells them to.
+type world struct {
+	*testing.T
+	*Model
+	clock, wake time.Time
+	peers       []*peer
+	ended       map[*Request]time.Time
+	forgotten   bool
+}
+
+type peer struct {
+	*Replica
+	world       *world
+	description replica.Description
+	listed, up  bool
+	lent        int
+	batches     []replica.Batch
+	heard       []replica.Message // all but batches
+}
+
+func newWorld(t *testing.T) *world {
+	w := &world{T: t, clock: time.Unix(1000, 0), ended: map[*Request]time.Time{}}
+	var err error
+	if w.Model, err = New(w.clock, "m", Limits{MaxRequests: 64, MaxBytes: 1 << 20, Aging: 5 * time.Second, ReplicaWait: 30 * time.Second}); err != nil {
+		t.Fatal(err)
+	}
+	return w
+}
+
+func described(maxRows int, shape ...int64) replica.Description {
+	specs := []tensor.Spec{{Name: "x", Datatype: tensor.Int32, Shape: shape}}
+	return replica.Description{
+		Batching: replica.Batching{Policy: replica.PolicyPriority, MaxRows: maxRows},
+		Loaded:   replica.Loaded{Inputs: specs, Outputs: specs, Lanes: 1},
+	}
+}
+
+func (w *world) step() {
+	w.Helper()
+	a := w.Step(w.clock)
+	w.wake, w.forgotten = a.Wake, a.Forget
+	if !w.wake.IsZero() && !w.wake.After(w.clock) {
+		w.Fatalf("asked to be woken at %v, which has passed", w.wake)
+	}
+	for _, r := range a.Dial {
+		w.peerAt(r).Replica = r
+	}
+	for _, s := range a.Send {
+		w.peerAt(s.To).hear(s.Message)
+	}
+	for _, req := range a.Ended {
+		if _, twice := w.ended[req]; twice {
+			w.Fatalf("request %s ended twice", req.ID)
+		}
+		w.ended[req] = w.clock
+	}
+	for _, r := range slices.Clone(a.HangUp) {
+		w.peerAt(r).disconnect(ErrHungUp)
+	}
+}
+
+func (w *world) peerAt(r *Replica) *peer {
+	return w.peers[slices.IndexFunc(w.peers, func(p *peer) bool { return p.description.AllocID == r.AllocID })]
+}
+
+// pass lets time go by, waking the model only when it has asked for that.
+func (w *world) pass(d time.Duration) {
+	end := w.clock.Add(d)
+	for !w.wake.IsZero() && !w.wake.After(end) {
+		w.clock = w.wake
+		w.step()
+	}
+	w.clock = end
+}
+
+func (w *world) relist() {
+	var endpoints []Endpoint
+	for _, p := range w.peers {
+		if p.listed {
+			endpoints = append(endpoints, Endpoint{Addr: "host:1", AllocID: p.description.AllocID})
+		}
+	}
+	w.List(w.clock, endpoints)
+	w.step()
+}
+
+func (w *world) add(d replica.Description) *peer {
+	d.AllocID = fmt.Sprint("alloc", len(w.peers))
+	p := &peer{world: w, description: d, listed: true}
+	w.peers = append(w.peers, p)
+	w.relist()
+	p.connect()
+	return p
+}
+
+// request has a row for each value, unless a shape says otherwise.
+func (w *world) request(timeout time.Duration, values []int32, shape ...int64) *Request {
+	if shape == nil {
+		shape = []int64{int64(len(values))}
+	}
+	x := tensor.Tensor{Name: "x", Datatype: tensor.Int32, Shape: shape, Data: tensor.Data(values)}
+	return &Request{ID: fmt.Sprint(values[0]), Deadline: w.clock.Add(cmp.Or(timeout, time.Hour)), Inputs: []tensor.Tensor{x}, Bytes: len(x.Data)}
+}
+
+func (w *world) submit(timeout time.Duration, values []int32, shape ...int64) *Request {
+	w.Helper()
+	req := w.request(timeout, values, shape...)
+	if err := w.Submit(w.clock, req); err != nil {
+		w.Fatal(err)
+	}
+	w.step()
+	return req
+}
+
+func (w *world) row(value int32) *Request {
+	w.Helper()
+	return w.submit(0, []int32{value})
+}
+
+// outcome is empty for a request that has not ended. It checks any answer.
+func (w *world) outcome(req *Request) api.Outcome {
+	w.Helper()
+	if _, ok := w.ended[req]; !ok {
+		return ""
+	}
+	outputs, err := req.Answer()
+	if err == nil && fmt.Sprint(outputs) != fmt.Sprint(req.Inputs) {
+		w.Fatalf("got %v for %v", outputs, req.Inputs)
+	}
+	return api.OutcomeOf(err)
+}
+
+func (w *world) want(want api.Outcome, requests ...*Request) {
+	w.Helper()
+	for _, req := range requests {
+		if got := w.outcome(req); got != want {
+			w.Errorf("request %s: got %q (%v), want %q", req.ID, got, req.err, want)
+		}
+	}
+}
+
+func (p *peer) say(messages ...replica.Message) {
+	for _, m := range messages {
+		if grant, ok := m.(replica.Grant); ok {
+			p.lent += int(grant.Credits)
+		}
+		if p.up {
+			p.world.Receive(p.world.clock, p.Replica, m)
+			p.world.step()
+		}
+	}
+}
+
+func (p *peer) hear(m replica.Message) {
+	batch, ok := m.(replica.Batch)
+	if !ok {
+		p.heard = append(p.heard, m)
+		return
+	}
+	_, err := p.description.CheckInputs(batch.Inputs)
+	if p.lent--; err != nil || p.lent < 0 || !p.up {
+		p.world.Fatalf("got a batch with %d credits left, connected %v: %v", p.lent, p.up, err)
+	}
+	p.batches = append(p.batches, batch)
+}
+
+func (p *peer) connect() {
+	p.up, p.lent = true, 0
+	p.world.Connected(p.Replica)
+	p.say(replica.Ready{Description: p.description}, replica.Grant{Credits: uint32(p.description.Credits())})
+}
+
+func (p *peer) disconnect(why error) {
+	p.up, p.batches = false, nil
+	p.world.Disconnected(p.world.clock, p.Replica, why)
+	p.world.step()
+}
+
+func (p *peer) die() { p.disconnect(io.EOF) }
+
+// holds writes the batches that are on the replica.
+func (p *peer) holds() string {
+	var all [][]int32
+	for _, b := range p.batches {
+		all = append(all, tensor.Numbers[int32](b.Inputs[0].Data))
+	}
+	return fmt.Sprint(all)
+}
+
+func (p *peer) wantHolds(want string) {
+	p.world.Helper()
+	if got := p.holds(); got != want {
+		p.world.Fatalf("%s holds %s, want %s", p.description.AllocID, got, want)
+	}
+}
+
+// reply ends the oldest batch. Unless the result is a failure or has outputs, it echoes.
+func (p *peer) reply(result replica.Result) {
+	batch := p.batches[0]
+	p.batches, result.ID = p.batches[1:], batch.ID
+	if result.Failure == "" && result.Outputs == nil {
+		result.Outputs = batch.Inputs
+	}
+	p.say(result, replica.Grant{Credits: 1})
+}
+
+func (p *peer) answer() { p.reply(replica.Result{}) }
+
+// warm shows the model that a batch of one row takes that long.
+func (p *peer) warm(busy time.Duration) {
+	for range paceMinSamples {
+		p.world.row(0)
+		p.world.pass(busy)
+		p.reply(replica.Result{Busy: busy})
+	}
+}
+
+var errCalledOff = &api.Error{Outcome: api.Cancelled, Err: errors.New("called off")}
