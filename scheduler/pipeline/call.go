@@ -1,0 +1,133 @@
+package pipeline
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+)
+
+// Call is a step's view of a request, and its way to answer. Its Candidates are
+// those that remain, and its methods take an index into them. What a step does
+// takes effect only if it returns nil.
+type Call struct {
+	Request
+
+	remaining []int // the index in the decision of each of Candidates
+	total     int
+	report    *Report
+	removals  []removal
+	invalid   error
+}
+
+type removal struct {
+	candidate int
+	reason    string
+}
+
+// Set gives a candidate its activation, or from a premodifier its input weight.
+// Once any is set, the rest are 0, which is neutral.
+func (c *Call) Set(i int, v float64) {
+	if len(c.report.Activations) == 0 || !finite(v) {
+		c.prepare(i, v)
+	}
+	c.report.Activations[c.remaining[i]] = v
+}
+
+func (c *Call) prepare(i int, v float64) {
+	if !finite(v) {
+		c.invalid = fmt.Errorf("candidate %s: got %v, want a finite number", c.Candidates[i].ID(), v)
+	}
+	c.report.Activations = zeroed(c.report.Activations, c.total)
+}
+
+// Remove takes a candidate out, for a reason that an operator will read.
+func (c *Call) Remove(i int, reason string) {
+	c.removals = append(c.removals, removal{c.remaining[i], reason})
+}
+
+// Statistic declares a figure that the step goes by, and returns the function
+// that reports it for a candidate. The name is a metric's label, so keep it fixed.
+func (c *Call) Statistic(name, unit string) func(i int, v float64) {
+	values := c.declare(name, unit)
+	return func(i int, v float64) { values[c.remaining[i]] = v }
+}
+
+func (c *Call) declare(name, unit string) []float64 {
+	s := extend(&c.report.Statistics)
+	s.Name, s.Unit, s.Values = name, unit, slices.Grow(s.Values[:0], c.total)[:c.total]
+	for i := range s.Values {
+		s.Values[i] = math.NaN()
+	}
+	return s.Values
+}
+
+// Logf adds a line to the decision. The scheduler logs it with the request's ID.
+func (c *Call) Logf(format string, args ...any) {
+	c.report.Log = append(c.report.Log, fmt.Sprintf(format, args...))
+}
+
+func (c *Call) begin(d *Decision, report *Report) {
+	*c = Call{Request: d.request, remaining: d.remaining, total: len(d.Candidates), report: report, removals: c.removals[:0]}
+	if len(d.remaining) < c.total {
+		c.Candidates = d.survivors
+	}
+	if c.Weights != nil {
+		d.weights = d.weights[:0]
+		for _, i := range d.remaining {
+			d.weights = append(d.weights, c.Weights[i])
+		}
+		c.Weights = d.weights
+	}
+}
+
+func (c *Call) invoke(s *Stage) (err error) {
+	defer func() {
+		if r := recover(); r != nil {
+			err = fmt.Errorf("panic: %v", r)
+		}
+	}()
+	clock := c.Clock
+	if clock == nil {
+		return s.Step(c)
+	}
+	start := clock()
+	err = s.Step(c)
+	if c.report.Took = clock().Sub(start); err == nil && s.Timeout > 0 && c.report.Took > s.Timeout {
+		return fmt.Errorf("took %v, over its timeout of %v", c.report.Took, s.Timeout)
+	}
+	return err
+}
+
+func (c *Call) validate(s *Stage) error {
+	switch {
+	case c.invalid != nil:
+		return c.invalid
+	case s.Role == Filter && len(c.report.Activations) > 0:
+		return errors.New("a filter may not give activations")
+	case s.Role != Weigher || len(c.removals) == 0:
+		return nil
+	case !s.MayRemove:
+		return errors.New("validator same_candidates: the weigher removed a candidate")
+	}
+	removed := map[int]bool{}
+	for _, r := range c.removals {
+		removed[r.candidate] = true
+	}
+	if !s.MayEmpty && len(removed) == len(c.remaining) {
+		return errors.New("validator some_remain: the weigher removed every candidate")
+	}
+	return nil
+}
+
+func zeroed(s []float64, n int) []float64 {
+	s = slices.Grow(s[:0], n)[:n]
+	clear(s)
+	return s
+}
+
+// extend lengthens a slice by one, and returns what an earlier run left there.
+func extend[T any](s *[]T) *T {
+	*s = slices.Grow(*s, 1)[:len(*s)+1]
+	return &(*s)[len(*s)-1]
+}

@@ -1,0 +1,51 @@
+package pipeline
+
+import "time"
+
+// Request is one question: where should this work go?
+type Request struct {
+	// ID goes with every line that a step logs. In routing it is the ID of the
+	// batch's first request.
+	ID    string
+	Model string
+	// Work is "inference" in routing, and "model_load" in placement.
+	Work string
+	Now  time.Time
+
+	Candidates []Candidate
+	// Weights is nil, or has an input weight for each candidate.
+	Weights []float64
+	// Clock, unless nil, times the steps.
+	Clock func() time.Time
+}
+
+// Candidate is somewhere that work could go: a replica in routing, and in
+// placement a node, with the cards that the replica would get there.
+type Candidate interface {
+	ID() string
+	// Figure reports false for what is unknown or stale, which is not the same as 0.
+	Figure(Figure) (float64, bool)
+	// Label returns a fact such as "node" or "card.model", or "" if there is none.
+	Label(key string) string
+}
+
+// Figure names a live measurement of a candidate.
+type Figure string
+
+// The figures.
+const (
+	// InFlight is the rows that a replica is running, for each of its lanes.
+	InFlight Figure = "in_flight"
+	// Busy is the part of its recent time that a replica's lanes were at work, from 0 to 1.
+	Busy Figure = "busy"
+	// Rate is the rows that a replica gets through in a second of work.
+	Rate Figure = "rate"
+	// Latency is the seconds that a replica takes over a batch.
+	Latency Figure = "latency"
+	// Utilization is the percentage of time that the cards are at work.
+	Utilization Figure = "utilization"
+	// FreeMemory is the bytes that are free on the cards.
+	FreeMemory Figure = "free_memory"
+	// Turn is the number of the last decision that chose the candidate, or 0.
+	Turn Figure = "turn"
+)
