@@ -18,6 +18,9 @@ import (
 	"github.com/nomad-caravan/caravan/internal/install"
 )
 
+// longestSocketDir leaves room for go-plugin's name in the 107 bytes of a socket's path.
+const longestSocketDir = 107 - len("/plugin4294967295")
+
 // Agent is a private Nomad. Its Process is the latest one that it launched.
 type Agent struct {
 	*Process
@@ -98,7 +101,12 @@ func (a *Agent) launch(flags ...string) error {
 		args = append(args, "-config", file)
 	}
 	cmd := exec.Command(a.config.Nomad, args...)
-	cmd.Env = slices.Concat(Environ(), a.config.Env, []string{a.mark()})
+	cmd.Env = Environ()
+	// A plugin that is killed leaves its socket behind, so those go in Dir if they fit.
+	if len(a.config.Dir) <= longestSocketDir {
+		cmd.Env = append(cmd.Env, "PLUGIN_UNIX_SOCKET_DIR="+a.config.Dir)
+	}
+	cmd.Env = slices.Concat(cmd.Env, a.config.Env, []string{a.mark()})
 	p, err := Launch("Nomad", cmd, a.LogPath())
 	if err == nil {
 		a.Process = p

@@ -72,7 +72,7 @@ func (a *Agent) stopJobsOnce() error {
 	return nil
 }
 
-// mark is in the environment of the agent, and so of all that it starts.
+// mark is in the environment of the agent, which its plugins inherit.
 func (a *Agent) mark() string { return "PRIVATE_NOMAD_DIR=" + a.config.Dir }
 
 // Processes returns the agent and all that it started, however far they have
@@ -82,11 +82,24 @@ func (a *Agent) Processes() (procfs.Procs, error) {
 	if err != nil {
 		return nil, err
 	}
-	return slices.DeleteFunc(all, func(p procfs.Proc) bool {
+	marked, parent := map[int]bool{}, map[int]int{}
+	for _, p := range all {
 		// Errors are of processes that have ended, or are another user's.
 		env, _ := p.Environ()
 		program, _ := p.Executable()
-		return !slices.Contains(env, a.mark()) && filepath.Dir(program) != a.config.path("plugins")
+		stat, _ := p.Stat()
+		marked[p.PID] = slices.Contains(env, a.mark()) || filepath.Dir(program) == a.config.path("plugins")
+		if stat.State != "Z" {
+			parent[p.PID] = stat.PPID
+		}
+	}
+	// A sandboxed task has neither sign, but its supervisor has.
+	return slices.DeleteFunc(all, func(p procfs.Proc) bool {
+		pid := p.PID
+		for pid != 0 && !marked[pid] {
+			pid = parent[pid]
+		}
+		return pid == 0
 	}), nil
 }
 

@@ -36,7 +36,7 @@ func (o Options) agentConfig(notes io.Writer) (agent.Config, error) {
 	if err != nil {
 		return config, fmt.Errorf("--allow-path: %w", err)
 	}
-	config.Plugins = map[string]string{install.DevicePlugin: "", install.DriverPlugin: agent.AllowPaths(allowed...)}
+	config.Plugins = map[string]string{install.DriverPlugin: agent.AllowPaths(allowed...)}
 	if o.NomadConfig != "" {
 		text, err := os.ReadFile(o.NomadConfig)
 		if err != nil {

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 
 	"github.com/nomad-caravan/caravan/internal/agent"
+	"github.com/nomad-caravan/caravan/internal/install"
 )
 
 // Cluster is what [Run] has started.
@@ -34,6 +35,7 @@ func Run(ctx context.Context, o Options, notes io.Writer, use func(context.Conte
 	}
 	defer undo()
 	config.Dir = dir
+	config.Plugins[install.DevicePlugin] = fmt.Sprintf("state_dir = %q", filepath.Join(dir, "faults"))
 
 	fmt.Fprintln(notes, "Starting Nomad and a scheduler...")
 	nomad, err := agent.Start(ctx, config)
