@@ -21,7 +21,8 @@ demo: .tools/bin/nomad build ## Run the search example on a private cluster
 
 test: tools ## Run the unit tests, then the end-to-end tests on real Nomad and Consul
 	go test -race $$(go list ./... | grep -Ev '/e2e(/interop)?$$')
-	go test -count=1 -timeout=20m ./e2e
+	go test -run Published ./scheduler/... # These are too slow under the race detector.
+	go test -count=1 -parallel=4 -timeout=20m ./e2e
 
 interop: .tools/bin/nomad .tools/lib/libonnxruntime.so $(INTEROP_PYTHON) ## Drive a real cluster with the stock tritonclient
 	CARAVAN_TEST_NO_SKIP=1 go test -count=1 -timeout=20m -v ./e2e/interop
