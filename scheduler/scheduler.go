@@ -13,11 +13,12 @@ import (
 
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/cli"
+	"github.com/nomad-caravan/caravan/scheduler/internal/infer"
 )
 
 // Commands returns this part of the command line.
 func Commands() []*cobra.Command {
-	return []*cobra.Command{command(), cli.Status(), cli.Request()}
+	return []*cobra.Command{command(), cli.Status(), cli.Request(), infer.Command()}
 }
 
 func command() *cobra.Command {

@@ -1,0 +1,139 @@
+// Package infer is `caravan infer`: a KServe v2 client that reads and writes
+// tensors as JSON, .npy and CSV. The model's metadata gives it each tensor's
+// datatype and shape, so files need carry only the values.
+package infer
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"os"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+
+	"github.com/nomad-caravan/caravan/scheduler/batch"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/infer/table"
+	"github.com/nomad-caravan/caravan/scheduler/internal/kserve"
+)
+
+type options struct {
+	outputs, columns []string
+	format           string
+	dialect          table.Dialect
+	rows, parallel   int
+	priority         string
+	timeout          time.Duration
+}
+
+// Command returns `caravan infer`.
+func Command() *cobra.Command {
+	var (
+		o      options
+		header bool
+	)
+	cmd := &cobra.Command{
+		Use:   "infer MODEL [[INPUT=]FILE]...",
+		Short: "Send JSON, .npy or CSV to a model, and write its answers",
+		Long: `Send JSON, .npy or CSV to a model, and write its answers in the rows' order.
+
+A FILE may also be JSON itself, or - for standard input, which is the default.
+The scheduler is at CARAVAN_ADDR, and is sent CARAVAN_TOKEN.`,
+		Example: `  caravan infer echo '[1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16]'
+  caravan infer search queries.npy -o ids=ids.npy -o scores=scores.npy
+  caravan infer digits images.csv --columns p0..p63 -o logits.csv
+  caravan infer bert input_ids=ids.npy attention_mask=mask.npy`,
+		Args: cobra.MinimumNArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if cmd.Flags().Changed("header") {
+				o.dialect.Header = &header
+			}
+			if err := o.validate(); err != nil {
+				return err
+			}
+			return o.run(cmd, args[0], args[1:])
+		},
+	}
+	f := cmd.Flags()
+	f.StringArrayVarP(&o.outputs, "output", "o", nil, "write all outputs, or one, to `[OUTPUT=]FILE`; may repeat (default standard output)")
+	f.StringVar(&o.format, "format", "", "write json, csv or npy (default by the file's extension, else json)")
+	f.StringArrayVar(&o.columns, "columns", nil, "CSV: take `[INPUT=]LIST`, by name or number from 1, as in p0..p63 or 1,4..6; may repeat")
+	f.BoolVar(&header, "header", false, "CSV: the first row names the columns; --header=false if it does not (default detected)")
+	f.StringVar(&o.dialect.Delimiter, "delimiter", "", "CSV: the `character` between cells, or tab or space (default detected)")
+	f.StringVar(&o.dialect.Decimal, "decimal", "", "CSV: the decimal `mark`, . or , (default detected)")
+	f.IntVar(&o.rows, "rows", 64, "the most rows in one request; 0 sends all in one")
+	f.IntVar(&o.parallel, "parallel", 8, "the most requests under way at once")
+	f.StringVar(&o.priority, "priority", "", "low, normal, high or critical (default normal)")
+	f.DurationVar(&o.timeout, "timeout", 0, "the longest that each request may take (default the scheduler's)")
+	return cmd
+}
+
+const maxParallel = 256
+
+func (o *options) validate() error {
+	if o.priority != "" {
+		if err := new(batch.Priority).UnmarshalText([]byte(o.priority)); err != nil {
+			return fmt.Errorf("--priority: %w", err)
+		}
+	}
+	switch {
+	case o.rows < 0:
+		return fmt.Errorf("--rows: got %d, want 0 or more", o.rows)
+	case o.parallel < 1 || o.parallel > maxParallel:
+		return fmt.Errorf("--parallel: got %d, want 1 to %d", o.parallel, maxParallel)
+	case o.timeout < 0:
+		return fmt.Errorf("--timeout: got %v, want a time above zero", o.timeout)
+	case o.format != "" && writers[o.format] == nil:
+		return fmt.Errorf("--format: got %q, want json, csv or npy", o.format)
+	}
+	return o.dialect.Validate()
+}
+
+func (o *options) run(cmd *cobra.Command, name string, args []string) error {
+	if len(args) == 0 {
+		if isTerminal(cmd.InOrStdin()) {
+			return errors.New("name a file to send, or pipe one in")
+		}
+		args = []string{standard}
+	}
+	client, path := api.NewClient(), "/v2/models/"+url.PathEscape(name)
+	defer client.Close()
+	var model kserve.ModelMetadata
+	if err := client.Call(cmd.Context(), http.MethodGet, path, nil, &model); err != nil {
+		return err
+	}
+	if len(model.Inputs) == 0 {
+		return fmt.Errorf("model %q takes no tensors", name)
+	}
+	in := inputs{options: o, model: model, stdin: cmd.InOrStdin()}
+	if err := in.read(cmd.Context(), args); err != nil {
+		return err
+	}
+	// Before sending, so that a bad path does not waste an hour's work.
+	out, err := o.openOutputs(model, &in, cmd.OutOrStdout())
+	defer out.discard()
+	if err != nil {
+		return err
+	}
+
+	s := sender{client: client, path: path + "/infer", options: o, request: in.request}
+	if isTerminal(cmd.ErrOrStderr()) {
+		s.progress = cmd.ErrOrStderr()
+	}
+	s.request.Outputs, s.request.BinaryOutput = out.wanted(), true
+	response, err := s.sendAll(cmd.Context(), hasRows(model))
+	if err != nil {
+		return err
+	}
+	response.Model, response.ID = cmp.Or(response.Model, name), in.request.ID
+	return out.write(response)
+}
+
+func isTerminal(stream any) bool {
+	file, ok := stream.(*os.File)
+	return ok && term.IsTerminal(int(file.Fd()))
+}
