@@ -1,0 +1,77 @@
+package health
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/nomad-caravan/caravan/internal/nvml"
+)
+
+var epoch = time.Unix(0, 0)
+
+type step func(*State)
+
+func raise(xid int, second time.Duration) step {
+	return func(s *State) {
+		s.Raise(nil, nvml.Event{Kind: nvml.XID, XID: xid}, nvml.Info{}, epoch.Add(second*time.Second))
+	}
+}
+
+// check is a poll at which faults from before the tenth second have been quiet.
+func check(card nvml.Info, sample nvml.Sample) step {
+	return func(s *State) { s.Check(card, sample, epoch.Add(10*time.Second)) }
+}
+
+func energy(n int64) step          { return check(nvml.Info{EnergyMJ: &n}, nvml.Sample{}) }
+func asks(r nvml.Recovery) step    { return check(nvml.Info{}, nvml.Sample{Recovery: &r}) }
+func uncorrected(count int64) step { return check(nvml.Info{}, nvml.Sample{Uncorrected: &count}) }
+func fails(err error) step         { return func(s *State) { s.Fail(fmt.Errorf("some call: %w", err)) } }
+
+func TestHistories(t *testing.T) {
+	clean := check(nvml.Info{}, nvml.Sample{})
+	for name, test := range map[string]struct {
+		steps []step
+		want  string
+	}{
+		"an application's fault":                  {[]step{raise(13, 0), raise(31, 0)}, ""},
+		"an application's fault raises ECC count": {[]step{uncorrected(0), raise(94, 0), uncorrected(1)}, ""},
+		"a passing fault waits for a check":       {[]step{raise(61, 0)}, "XID 61"},
+		"a passing fault clears":                  {[]step{raise(61, 0), clean}, ""},
+		"a passing fault that repeats does not":   {[]step{raise(61, 0), raise(61, 11), clean}, "XID 61"},
+		"a check that fails clears nothing":       {[]step{raise(61, 0), asks(nvml.RecoveryReset), fails(errors.New("odd"))}, "odd"},
+		"the first fatal fault is the reason":     {[]step{raise(61, 0), raise(48, 1), raise(79, 2), clean}, "XID 48"},
+		"a driver that asks nothing is no reset":  {[]step{raise(79, 0), asks(nvml.RecoveryNone)}, "XID 79"},
+		"nor is a lost card that answers":         {[]step{raise(79, 0), fails(nvml.ErrLost), asks(nvml.RecoveryNone)}, "XID 79"},
+		"nor is the end of a drain":               {[]step{raise(48, 0), asks(nvml.RecoveryDrainPeers), asks(nvml.RecoveryNone)}, "XID 48"},
+		"nor is a count that goes missing":        {[]step{energy(9), raise(48, 0), asks(nvml.RecoveryReset), clean}, "XID 48"},
+		"nor is a reset from before the fault":    {[]step{energy(9), energy(1), raise(48, 0), energy(2)}, "XID 48"},
+		"nor is a fall with a remap still to do":  {[]step{energy(9), raise(48, 0), check(nvml.Info{EnergyMJ: new(int64(1)), RemapPending: true}, nvml.Sample{})}, "XID 48"},
+		"energy falls":                            {[]step{energy(9), raise(119, 0), clean, energy(1)}, ""},
+		"the ECC count falls":                     {[]step{raise(48, 0), uncorrected(2), uncorrected(0)}, ""},
+		"the driver stops asking for a reset":     {[]step{raise(95, 0), asks(nvml.RecoveryReset), asks(nvml.RecoveryNone)}, ""},
+		"calls stop failing for want of a reset":  {[]step{raise(95, 0), fails(nvml.ErrResetRequired), asks(nvml.RecoveryNone)}, ""},
+		"a fault after a reset stands":            {[]step{raise(95, 0), asks(nvml.RecoveryReset), asks(nvml.RecoveryNone), raise(48, 1), asks(nvml.RecoveryNone)}, "XID 48"},
+	} {
+		var s State
+		for _, step := range test.steps {
+			step(&s)
+		}
+		if got := s.Reason(nvml.Instance{}); !strings.Contains(got, test.want) || (got == "") != (test.want == "") {
+			t.Errorf("%s: got %q, want %q", name, got, test.want)
+		}
+	}
+}
+
+func TestAStormOfEventsKeepsTheStateSmall(t *testing.T) {
+	var s State
+	for n := range int64(1000) {
+		// No such instances exist, so each counts against the whole card.
+		s.Raise(nil, nvml.Event{Kind: nvml.XID, XID: int(n), GPUInstance: &n}, nvml.Info{}, epoch)
+	}
+	if len(s.Faults) != 2 {
+		t.Errorf("got %d faults, want one fatal and one passing", len(s.Faults))
+	}
+}
