@@ -56,7 +56,7 @@ func (s *supervisor) explain(subject string, status syscall.WaitStatus, oomKills
 	failure := &lifecycle.Failure{Cause: lifecycle.CauseCrash, ExitCode: exit.Code, Signal: exit.Signal}
 	switch {
 	// The victim may be a child, such as the compiler, whose death made it give up.
-	case s.spec.Cgroup.OOMKills() > oomKills:
+	case (!status.Signaled() || exit.Signal == syscall.SIGKILL) && s.spec.Cgroup.OOMKills() > oomKills:
 		failure.Cause = lifecycle.CauseOOM
 		failure.Message = fmt.Sprintf("%s ran out of memory; the task's limit is %d MB", subject, s.spec.Limits.MemoryBytes>>20)
 	case status.Signaled():

@@ -25,6 +25,7 @@ func (w *worker) open(ctx context.Context) (engine.Engine, replica.Description, 
 	if err != nil {
 		return nil, description, engine.Permanent(err)
 	}
+	w.awaitMemory(ctx)
 	e, err := block.Open(ctx, engine.Host{
 		Cores:    w.spec.Cores,
 		MaxRows:  description.Batching.MaxRows,

@@ -1,0 +1,74 @@
+package worker
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/nomad-caravan/caravan/internal/nvml"
+)
+
+const (
+	memoryPatience = 30 * time.Second
+	memoryPoll     = 50 * time.Millisecond
+	// driverBytes is more than NVIDIA's driver keeps of a card for itself.
+	driverBytes = 1 << 30
+)
+
+// awaitMemory waits, for a while, until the task's GPUs have given back what
+// dead processes held: the driver frees it only after they have gone. It is
+// done here since NVML would double a supervisor's size. Without NVML it does
+// not wait, and the engine says so if it finds too little.
+func (w *worker) awaitMemory(ctx context.Context) {
+	if len(w.spec.GPUs.UUIDs) == 0 {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, memoryPatience)
+	defer cancel()
+	// A call to a wedged driver never returns, so the goroutine may be left behind.
+	go func() {
+		defer cancel()
+		library, err := nvml.Open(filepath.Join(filepath.Dir(w.spec.Tools.CUDADriver), nvml.DefaultLibrary))
+		if err != nil {
+			w.log.Info("not waiting for the GPU's memory", "error", err)
+			return
+		}
+		for _, uuid := range w.spec.GPUs.UUIDs {
+			if held := w.heldByTheDead(library, uuid); held > 0 {
+				w.log.Info("waiting for the GPU to free memory that no process owns", "gpu", uuid, "held", humanize.IBytes(uint64(held)))
+				for ctx.Err() == nil && w.heldByTheDead(library, uuid) > 0 {
+					time.Sleep(memoryPoll)
+				}
+			}
+		}
+	}()
+	<-ctx.Done()
+}
+
+// heldByTheDead is 0 where it is unknown, or leaves the task all that it reserved.
+func (w *worker) heldByTheDead(library *nvml.Library, uuid string) int64 {
+	card, err := library.Find(uuid)
+	if err != nil {
+		return 0
+	}
+	memory, memoryErr := card.Memory()
+	processes, processesErr := card.Processes()
+	share := int64(w.spec.GPUs.ShareGiB) << 30
+	if memoryErr != nil || processesErr != nil || share > 0 && memory.Free >= share {
+		return 0
+	}
+	held := memory.Used
+	for _, p := range processes {
+		if _, err := os.Stat(fmt.Sprint("/proc/", p.PID)); err == nil && p.Bytes != nil {
+			held -= min(held, *p.Bytes)
+		}
+	}
+	if held <= driverBytes {
+		return 0
+	}
+	return held
+}

@@ -1,0 +1,213 @@
+package driver
+
+import (
+	"errors"
+	"os"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/nomad-caravan/caravan/driver/internal/lifecycle"
+	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
+	"github.com/nomad-caravan/caravan/internal/nvml/nvmltest"
+	"github.com/nomad-caravan/caravan/internal/reservation"
+)
+
+// everyHook has each moment say, in the task's log and in a file, that it ran and why.
+func everyHook() (hooks []any) {
+	for _, on := range []string{"prestart", "poststart", "prestop", "poststop", "failure"} {
+		hooks = append(hooks, hook(on, `echo $CARAVAN_EVENT:$CARAVAN_CAUSE | tee -a local/hooks`))
+	}
+	return hooks
+}
+
+func (f *fixture) wantHooks(want string) {
+	f.t.Helper()
+	ran := func() string { return strings.Join(strings.Fields(f.read("local/hooks")), " ") }
+	eventually(f.t, "the hooks", func() bool { return len(ran()) >= len(want) })
+	if got := ran(); got != want {
+		f.t.Errorf("hooks ran as %q, want %q", got, want)
+	}
+}
+
+func TestStopFinishesBatchesAndRunsHooks(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, tree{"hook": everyHook()}).start()
+	f.wantHooks("prestart:start poststart:start")
+	batch := f.inFlight(nap, 500)
+	if exit := f.stop(patience, ""); exit.GetErr() != "" || exit.GetResult().GetExitCode() != 0 {
+		t.Errorf("got %v, want a clean exit", exit)
+	}
+	must(t, <-batch)
+	f.wantHooks("prestart:start poststart:start prestop:stop poststop:stop")
+	f.stdout.await(t, "poststop:stop")
+}
+
+func TestStopKillsWhatWillNotFinish(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, tree{"hang_timeout": "1h"}).start()
+	f.inFlight(loop)
+	exit := f.stop(200*time.Millisecond, "")
+	wantText(t, exit.GetErr(), "kill_timeout")
+	if got := exit.GetResult().GetSignal(); got != int32(syscall.SIGKILL) {
+		t.Errorf("got signal %d, want SIGKILL", got)
+	}
+}
+
+func TestKillSignalComesAfterTheDrain(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, nil).start()
+	batch := f.inFlight(nap, 300)
+	f.stop(patience, "SIGQUIT")
+	must(t, <-batch)
+	f.stderr.await(t, "SIGQUIT: quit")
+}
+
+func TestRestartKeepsCountersAndLosesNothing(t *testing.T) { // K4
+	t.Parallel()
+	f := newFixture(t, nil).start()
+	if err := f.batch(fail); err == nil {
+		t.Error("a batch that the kernel failed succeeded")
+	}
+	batch := f.inFlight(nap, 300)
+	f.signal("SIGHUP")
+	must(t, <-batch)
+	f.awaitStarts(2)
+	must(t, f.batch(echo))
+	if s := f.status(); s.BatchesDone != 2 || s.BatchesFailed != 1 || s.BytesIn != 3*64 || s.BytesOut != 2*64 || s.Restarts != 1 || s.LastActivity.IsZero() {
+		t.Errorf("got %+v, want 2 batches done and 1 failed, of 64 bytes each, and 1 restart", s)
+	}
+
+	f.signal("SIGTSTP")
+	eventually(t, "the port to close", func() bool { return !f.listens() })
+	if left := f.processes(); len(left) > 0 || f.status().State != lifecycle.Stopped {
+		t.Errorf("got processes %v in state %s, want none in stopped", left, f.status().State)
+	}
+	f.signal("SIGHUP")
+	f.awaitStarts(3)
+	must(t, f.batch(echo))
+}
+
+func TestCrashTakesTheWholeTreeAndIsRestartedInPlace(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, tree{"hook": []any{hook("failure", `echo "$CARAVAN_CAUSE: $CARAVAN_LAST_ERROR"`)}}).start()
+	must(t, f.batch(breed))
+	eventually(t, "a child and a grandchild", func() bool { return len(f.processes()) == 3 })
+	old := f.processes()
+	if f.batch(crash) == nil {
+		t.Fatal("a batch that crashed the kernel succeeded")
+	}
+	f.awaitStarts(2)
+	if now := f.processes(); len(now) != 1 || slices.Contains(old, now[0]) {
+		t.Errorf("got processes %v after %v, want one new worker", now, old)
+	}
+	must(t, f.batch(echo))
+	f.stdout.await(t, "crash: the worker died of SIGSEGV")
+	if s := f.status(); s.BatchesDone != 2 || s.BatchesFailed != 1 || s.BatchesInFlight != 0 {
+		t.Errorf("got %+v, want 2 batches done and 1 failed", s)
+	}
+}
+
+func TestOneStuckLaneIsHungWhileTheOtherWorks(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, tree{"hang_timeout": "2s", "restart_delays": []any{}}).start()
+	f.inFlight(loop)
+	eventually(t, "the watchdog", func() bool { return f.batch(echo) != nil })
+	wantText(t, f.wait().GetErr(), "a batch did not finish within hang_timeout (2s)")
+	if f.status().BatchesDone == 0 {
+		t.Error("the other lane served nothing")
+	}
+}
+
+func TestFrozenWorkerIsReplaced(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, tree{"hang_timeout": "2s"}).start()
+	f.signal("SIGSTOP")
+	f.awaitStarts(2)
+	wantText(t, f.status().LastError, "no sign of life")
+}
+
+func TestDeadLogReaderBlocksNothing(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, nil).start()
+	must(t, f.stdout.pipe.Close())
+	must(t, f.batch(shout))
+
+	stalled, err := os.OpenFile(f.config.GetStdoutPath(), os.O_RDWR, 0)
+	must(t, err)
+	defer stalled.Close()
+	must(t, f.batch(shout))
+
+	must(t, f.batch(shout))
+	back := readLog(t, f.config.GetStdoutPath())
+	back.await(t, "a line of output")
+	if s := f.status(); s.Restarts != 0 {
+		t.Errorf("got %d restarts (%s), want none", s.Restarts, s.LastError)
+	}
+}
+
+func TestSignals(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, nil).start()
+	_, err := f.plugin.SignalTask(t.Context(), &pb.SignalTaskRequest{TaskId: f.config.GetId(), Signal: "SIGNOPE"})
+	wantText(t, errorText(err), `"SIGNOPE"`)
+	f.signal("kill")
+	f.awaitStarts(2)
+	f.signal("SIGTERM")
+	if exit := f.wait(); exit.GetErr() != "" {
+		t.Errorf("got %v, want a clean exit", exit)
+	}
+}
+
+func errorText(err error) string {
+	if err == nil {
+		return "no error"
+	}
+	return err.Error()
+}
+
+func TestStartsOnOneCardTakeTurnsAndWaitForMemory(t *testing.T) {
+	t.Parallel()
+	card := nvmltest.H100()
+	card.Used = 70 * nvmltest.GiB // by a process that has died
+	library := nvmltest.New(t, card)
+	var tasks [2]*fixture
+	for i := range tasks {
+		f := newFixture(t, nil)
+		// NVML lies beside the CUDA driver.
+		f.options.CUDADriver = library.Path
+		f.config.DeviceEnv = reservation.GPUs{UUIDs: []string{card.UUID}, ShareGiB: 28 - 12*i}.Env()
+		f.newPlugin()
+		must(t, f.plugin.ensureSupervisor(t.Context(), f.config, newHandle(f.config)))
+		if tasks[i] = f; i == 0 {
+			f.stderr.await(t, "waiting for the GPU to free memory")
+		}
+	}
+	first, second := tasks[0], tasks[1]
+	eventually(t, "the second task to wait", func() bool {
+		record, err := supervisorDir(second.config).Record(t.Context())
+		return err == nil && slices.ContainsFunc(record.Events, func(e lifecycle.Event) bool { return strings.Contains(e.Message, "same GPU") })
+	})
+	if a, b := first.status(), second.status(); a.State != lifecycle.Starting || b.WorkerPID != 0 {
+		t.Errorf("got %+v and %+v, want the first starting and the second with no worker", a, b)
+	}
+	library.UpdateCard(card.UUID, func(c *nvmltest.Card) { c.Used = 0 })
+	second.awaitStarts(1)
+	if first.status().State != lifecycle.Running {
+		t.Error("the second task started before the first was ready")
+	}
+	got, _ := second.start().shell("echo $CUDA_VISIBLE_DEVICES")
+	if got != card.UUID+"\n" {
+		t.Errorf("got CUDA_VISIBLE_DEVICES %q, want %s", got, card.UUID)
+	}
+}
+
+func TestUnknownTasksStopAndAreDestroyed(t *testing.T) {
+	f := newFixture(t, nil)
+	f.newPlugin()
+	_, stopErr := f.plugin.StopTask(t.Context(), &pb.StopTaskRequest{TaskId: "unknown"})
+	_, destroyErr := f.plugin.DestroyTask(t.Context(), &pb.DestroyTaskRequest{TaskId: "unknown"})
+	must(t, errors.Join(stopErr, destroyErr))
+}

@@ -1,0 +1,160 @@
+package e2e
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/nomad-caravan/caravan/e2e/internal/cluster"
+)
+
+const echoLoadClients = 4
+
+// echoLoad is a few clients that each send a request every few milliseconds.
+type echoLoad struct {
+	answered atomic.Int64
+	clients  *errgroup.Group
+	running  context.Context
+	cancel   context.CancelFunc
+}
+
+func startEchoLoad(t *testing.T, s *cluster.Scheduler, model string) *echoLoad {
+	l := new(echoLoad)
+	l.running, l.cancel = context.WithCancel(t.Context())
+	l.clients, l.running = errgroup.WithContext(l.running)
+	for client := range echoLoadClients {
+		l.clients.Go(func() error {
+			for n := client; l.running.Err() == nil; n += echoLoadClients {
+				if _, err := postEcho(t.Context(), s.URL, model, n); err != nil {
+					return err
+				}
+				l.answered.Add(1)
+				time.Sleep(10 * time.Millisecond)
+			}
+			return nil
+		})
+	}
+	return l
+}
+
+func (l *echoLoad) awaitMore(t *testing.T) {
+	t.Helper()
+	want := l.answered.Load() + 2*echoLoadClients
+	cluster.Wait(t, "more answers", func() error { return cluster.Want(l.answered.Load() >= want || l.running.Err() != nil, true) })
+	if l.running.Err() != nil {
+		l.stop(t)
+	}
+}
+
+// stop fails the test if any request failed.
+func (l *echoLoad) stop(t *testing.T) (answered int) {
+	t.Helper()
+	l.cancel()
+	if err := l.clients.Wait(); err != nil {
+		t.Fatalf("a request failed after %d answers: %v", l.answered.Load(), err)
+	}
+	return int(l.answered.Load())
+}
+
+func killDriver(t *testing.T, c *cluster.Cluster) {
+	t.Helper()
+	pid := c.PluginPID(t, cluster.DriverPlugin)
+	if err := syscall.Kill(pid, syscall.SIGKILL); err != nil {
+		t.Fatal(err)
+	}
+	cluster.Wait(t, "a new plugin", func() error { return cluster.Want(c.PluginPID(t, cluster.DriverPlugin) != pid, true) })
+}
+
+// awaitRecovery waits until Nomad reaches a job's kernels again.
+func awaitRecovery(t *testing.T, c *cluster.Cluster, job string) {
+	t.Helper()
+	cluster.Wait(t, "recovery", func() error { return c.Caravan(t, "kernel", "status", job).Run() })
+}
+
+func processesOf(tb testing.TB, c *cluster.Cluster, role string) []int {
+	return slices.Sorted(slices.Values(c.PIDs(tb, func(args []string) bool { return len(args) > 1 && args[0] == "caravan" && args[1] == role })))
+}
+
+func TestDriverKeepsServingThroughKillsRestartsAndUpdates(t *testing.T) {
+	t.Parallel()
+	for _, nomad := range []string{"nomad", "nomad-1.9.7"} {
+		t.Run(nomad, func(t *testing.T) {
+			t.Parallel()
+			c := cluster.Start(t, cluster.Options{Nomad: nomad, NoDevice: true})
+			s := c.StartScheduler(t)
+			spec := puppetJob{name: "steady", group: `
+count = 2
+update {
+  min_healthy_time = "1s"
+}`, service: `
+provider = "nomad"
+check {
+  type     = "http"
+  path     = "/ready"
+  interval = "1s"
+  timeout  = "1s"
+}`, config: `
+hook {
+  on      = "prestart"
+  command = ["sh", "-c", "echo prestart; until [ -e ` + c.Scratch + `/go ]; do sleep 0.1; done"]
+}`}
+			job := spec.run(t, c)
+			cluster.Wait(t, "both starts to begin", func() error { return cluster.Want(len(processesOf(t, c, "supervisor")), 2) })
+			killDriver(t, c)
+			c.WriteFile(t, "go", nil)
+			first := job.WaitAllocs(t, "running", 2)
+			cluster.Wait(t, "two workers", func() error { return cluster.Want(len(processesOf(t, c, "worker")), 2) })
+			workers := processesOf(t, c, "worker")
+			s.WaitReady(t, "steady")
+			load := startEchoLoad(t, s, "steady")
+
+			upgrade(t, c)
+			for range 20 {
+				killDriver(t, c)
+				awaitRecovery(t, c, "steady")
+				load.awaitMore(t)
+			}
+			for _, signal := range []os.Signal{os.Interrupt, os.Kill} {
+				c.StopAgent(signal)
+				load.awaitMore(t)
+				c.StartAgent(t)
+				awaitRecovery(t, c, "steady")
+			}
+			if got := processesOf(t, c, "worker"); !slices.Equal(got, workers) {
+				t.Errorf("got workers %v, want still %v", got, workers)
+			}
+			for _, alloc := range job.Allocs(t, "") {
+				if restarts, logs := alloc.TaskStates["t"].Restarts, c.Logs(alloc, "t", "stdout"); restarts != 0 || logs != "prestart\n" {
+					t.Errorf("got %d restarts and logs %q, want none and one prestart", restarts, logs)
+				}
+			}
+			// The supervisors' own file is gone by now.
+			cluster.Output(t, c.Caravan(t, "kernel", "restart", "steady"))
+
+			spec.task = `env { VERSION = "2" }`
+			spec.run(t, c)
+			cluster.Wait(t, "the update", func() error { return cluster.Want(len(job.Allocs(t, "complete")), len(first)) })
+			job.WaitAllocs(t, "running", 2)
+			load.awaitMore(t)
+			t.Logf("%d requests were answered", load.stop(t))
+		})
+	}
+}
+
+// upgrade replaces the plugin's file under the running tasks.
+func upgrade(t *testing.T, c *cluster.Cluster) {
+	cmdline, err := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", c.PluginPID(t, cluster.DriverPlugin)))
+	if err != nil {
+		t.Fatal(err)
+	}
+	path, _, _ := strings.Cut(string(cmdline), "\x00")
+	cluster.Output(t, c.Caravan(t, "install", "--plugin-dir", strings.TrimSuffix(path, cluster.DriverPlugin)))
+}
