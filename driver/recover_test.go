@@ -130,7 +130,7 @@ func TestSlowStartCanBeStoppedAndLateErrorsAreFinal(t *testing.T) {
 	}
 
 	f = newFixture(t, slow)
-	f.write("local/puppet.cu", "not C++\n")
+	f.write("local/puppet.cu", "not C++ CARAVAN_KERNEL(k);\n")
 	must(t, f.tryStart(t.Context()))
 	f.write("local/go", "")
 	wantText(t, f.wait().GetErr(), "puppet.cu:1")

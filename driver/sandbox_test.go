@@ -80,11 +80,12 @@ func TestSandbox(t *testing.T) {
 
 func TestOnlyReservedDevicesOpen(t *testing.T) {
 	t.Parallel()
-	const device = "/dev/ptmx" // any user may open it, and no task gets it unasked
+	device := filepath.Join(openFolder(t), "nvidia0") // Like a real one, any user may open it.
+	must(t, os.WriteFile(device, nil, 0o666))
 	for reserved, devices := range map[bool][]*pb.DeviceNode{true: {{HostPath: device}}, false: nil} {
 		f := newFixture(t, nil)
 		f.config.Devices = devices
-		f.start().wantScripts(map[string]bool{"true <>" + device: reserved})
+		f.start().wantScripts(map[string]bool{"cat " + device + " && true <>" + device: reserved})
 	}
 }
 

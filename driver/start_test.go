@@ -31,7 +31,7 @@ func TestBadTasksFailWithoutARestart(t *testing.T) {
 		want    []string
 	}{
 		"compile error": {
-			prepare: func(f *fixture) { f.write("local/puppet.cu", "#include <caravan.h>\nint x = nowhere;\n") },
+			prepare: func(f *fixture) { f.write("local/puppet.cu", "#include <caravan.h>\nint x = nowhere;\nCARAVAN_KERNEL(k);\n") },
 			want:    []string{"puppet.cu:2", "nowhere"},
 		},
 		"missing source": {config: source("local/none.cu"), want: []string{"kernel.source", "none.cu"}},

@@ -158,7 +158,6 @@ client {
 		"script check":  testScriptCheck,
 		"bad kernels":   testBadKernels,
 		"secrets":       testSecretsAreOutOfReach,
-		"limits":        testLimits,
 		"volume":        func(t *testing.T, c *cluster.Cluster, s *cluster.Scheduler) { testVolume(t, c, s, volume) },
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -169,7 +168,7 @@ client {
 }
 
 func testCompileError(t *testing.T, c *cluster.Cluster, _ *cluster.Scheduler) {
-	job := puppetJob{name: "typo", restart: "attempts = 3", source: "#include <caravan.h>\n\nint x = 1 | nowhere;\n"}.run(t, c)
+	job := puppetJob{name: "typo", restart: "attempts = 3", source: "#include <caravan.h>\n\nint x = 1 | nowhere;\nCARAVAN_KERNEL(k);\n"}.run(t, c)
 	alloc := job.WaitAllocs(t, "failed", 1)[0]
 	wantSaid(t, cluster.Output(t, c.Nomad(t, "alloc", "status", alloc.ID)), "typo.cu:3", "nowhere", "Total Restarts = 0", "unrecoverable")
 }
@@ -347,9 +346,11 @@ template {
 	}
 }
 
-func testLimits(t *testing.T, c *cluster.Cluster, s *cluster.Scheduler) {
+// It runs alone, since every agent on a machine keeps its reserved cores in the same control group.
+func TestDriverAppliesLimits(t *testing.T) {
+	c := cluster.Start(t, cluster.Options{NoDevice: true})
 	needCgroups(t, c)
-	job, alloc := puppetJob{name: "limited", resources: "cores = 1\nmemory = 400"}.serve(t, c, s)
+	alloc := puppetJob{name: "limited", resources: "cores = 1\nmemory = 400"}.run(t, c).WaitAllocs(t, "running", 1)[0]
 	cores := strings.TrimSpace(inTask(t, c, alloc, "echo $NOMAD_CPU_CORES"))
 	wantSaid(t, inTask(t, c, alloc, "grep Cpus_allowed_list /proc/self/status"), "\t"+cores+"\n")
 
@@ -359,7 +360,6 @@ func testLimits(t *testing.T, c *cluster.Cluster, s *cluster.Scheduler) {
 	if got := strings.Fields(limits); len(got) != 2 || got[0] != fmt.Sprint(400<<20) || got[1] == "1024" || got[1] == "100" {
 		t.Errorf("got %q, want 400 MiB and a weight that is not the default", got)
 	}
-	job.Stop(t)
 }
 
 func testVolume(t *testing.T, c *cluster.Cluster, s *cluster.Scheduler, dir string) {

@@ -88,9 +88,9 @@ func (m *Machine) work(ordered context.Context, cause Cause) *Failure {
 	return cmp.Or(failure, m.retire(w))
 }
 
-// abandoned is the reason for killing a worker that an order found still
-// loading. It has no batch to lose, so that is no failure.
-var abandoned = &Failure{}
+// abandoned is the cause of killing a worker that an order found still loading.
+// It has no batch to lose, so that is no failure.
+const abandoned Cause = "abandoned"
 
 func (m *Machine) awaitReady(ordered context.Context, w Worker) bool {
 	select {
@@ -100,7 +100,7 @@ func (m *Machine) awaitReady(ordered context.Context, w Worker) bool {
 	case <-w.Exited():
 	case <-ordered.Done():
 		m.enter(Stopping, "Kernel stopping before it was ready")
-		w.Kill(abandoned)
+		w.Kill(&Failure{Cause: abandoned})
 	case <-time.After(m.config.ReadyTimeout):
 		w.Kill(&Failure{Cause: CauseTimeout, Message: fmt.Sprintf("the worker was not ready within ready_timeout (%v)", m.config.ReadyTimeout)})
 	}
@@ -169,7 +169,7 @@ func (m *Machine) retire(w Worker) *Failure {
 		m.status, m.worker = m.status.plus(last), nil
 	})
 	m.sweep()
-	if failure == abandoned {
+	if failure != nil && failure.Cause == abandoned {
 		return nil
 	}
 	return failure

@@ -145,7 +145,7 @@ func (w *workerProcess) Wait() *lifecycle.Failure {
 	asked := syscall.Signal(w.finished.Load())
 	switch reason := w.killed.Load(); {
 	case reason != nil && failure.Signal == syscall.SIGKILL:
-		return reason
+		failure.Cause, failure.Message = reason.Cause, reason.Message
 	case asked != 0 && (status == 0 || failure.Signal == asked):
 		return nil
 	case failure.Cause != lifecycle.CauseOOM && w.lastError.Error != "":
