@@ -9,6 +9,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"io"
 	"slices"
 	"strings"
 	"syscall"
@@ -148,9 +149,11 @@ func (k *kernel) options(ctx context.Context) *api.QueryOptions {
 func (k *kernel) status(ctx context.Context) (*lifecycle.Status, error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
+	// If stdin ended, that news could cross the answer, and reset the connection.
+	stdin, silence := io.Pipe()
+	defer silence.Close()
 	var out bytes.Buffer
-	_, err := k.nomad.Allocations().Exec(ctx, k.alloc(), k.Task, false, []string{StatusCommand},
-		strings.NewReader(""), &out, &out, nil, k.options(ctx))
+	_, err := k.nomad.Allocations().Exec(ctx, k.alloc(), k.Task, false, []string{StatusCommand}, stdin, &out, &out, nil, k.options(ctx))
 	status := new(lifecycle.Status)
 	if err == nil {
 		err = json.Unmarshal(out.Bytes(), status)
