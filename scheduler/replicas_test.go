@@ -17,7 +17,7 @@ import (
 
 func TestARollingUpdateFailsNoRequest(t *testing.T) {
 	n := startNomad(t)
-	old := n.serve(t, "m", echoing(tensor.Int32, 8), echo)
+	old := n.serve(t, echoing(tensor.Int32, 8), echo)
 	r := startScheduler(t, n)
 	answered, stop := r.load(t, 16)
 	defer stop()
@@ -32,7 +32,7 @@ func TestARollingUpdateFailsNoRequest(t *testing.T) {
 		old.stop()
 		eventually(t, "the model has no replica", func() bool { return len(r.model(t, "m").Replicas) == 0 })
 		r.get(t, "/v2/models/m/ready").want(t, http.StatusServiceUnavailable)
-		old = n.serve(t, "m", echoing(tensor.Int32, maxRows), echo)
+		old = n.serve(t, echoing(tensor.Int32, maxRows), echo)
 	}
 	more(t, answered, 100)
 }
@@ -40,8 +40,8 @@ func TestARollingUpdateFailsNoRequest(t *testing.T) {
 func TestAReplicaThatIsKilledFailsNoRequestWhileAnotherLives(t *testing.T) {
 	for _, clients := range []int{1, 16} {
 		n := startNomad(t)
-		doomed := n.serve(t, "m", echoing(tensor.Int32, 8), echo)
-		n.serve(t, "m", echoing(tensor.Int32, 8), echo)
+		doomed := n.serve(t, echoing(tensor.Int32, 8), echo)
+		n.serve(t, echoing(tensor.Int32, 8), echo)
 		r := startScheduler(t, n)
 		r.awaitReplicas(t, "m", 2)
 		answered, stop := r.load(t, clients)
@@ -64,7 +64,7 @@ func TestAPoisonousRequestFailsAloneAndCostsTwoWorkersAtMost(t *testing.T) {
 			n, g := startNomad(t), newGate(t)
 			var w atomic.Pointer[worker]
 			var crashes atomic.Int64
-			w.Store(n.serve(t, "m", echoing(tensor.Int32, 8), func(inputs []tensor.Tensor) ([]tensor.Tensor, time.Duration, error) {
+			w.Store(n.serve(t, echoing(tensor.Int32, 8), func(inputs []tensor.Tensor) ([]tensor.Tensor, time.Duration, error) {
 				if !slices.Contains(tensor.Numbers[int32](inputs[0].Data), poison) {
 					return g.run(inputs)
 				}
@@ -102,7 +102,7 @@ func TestAPoisonousRequestFailsAloneAndCostsTwoWorkersAtMost(t *testing.T) {
 
 func TestServingGoesOnWhileNomadIsAwayOrListsNothing(t *testing.T) {
 	n := startNomad(t)
-	w := n.serve(t, "m", echoing(tensor.Int32, 8), echo)
+	w := n.serve(t, echoing(tensor.Int32, 8), echo)
 	r := startScheduler(t, n)
 	r.post(t, rows(1)).wantRows(t, 1)
 
@@ -130,7 +130,7 @@ func TestBeforeDiscoveryAnswersNoModelIsUnknown(t *testing.T) {
 
 func TestARequestWaitsForTheFirstReplicaButNotForEver(t *testing.T) {
 	n := startNomad(t)
-	w := n.serve(t, "m", echoing(tensor.Int32, 8), nil)
+	w := n.serve(t, echoing(tensor.Int32, 8), nil)
 	patient := startScheduler(t, n)
 	hasty := startScheduler(t, n, func(c *config) { c.Queue.ReplicaWait.Duration = 50 * time.Millisecond })
 
@@ -146,10 +146,10 @@ func TestARequestWaitsForTheFirstReplicaButNotForEver(t *testing.T) {
 
 func TestAModelIsKnownByNamespaceAndName(t *testing.T) {
 	n := startNomad(t)
-	ours := n.serve(t, "m", echoing(tensor.Int32, 8), echo)
+	ours := n.serve(t, echoing(tensor.Int32, 8), echo)
 	d := echoing(tensor.Int32, 8)
 	d.Namespace = "team"
-	theirs := n.serve(t, "m", d, echo)
+	theirs := n.serve(t, d, echo)
 	n.list("renamed", theirs, "caravan.model=org/big-3.1")
 	r := startScheduler(t, n)
 	theirOwn := startScheduler(t, n, func(c *config) { c.Namespace = "team" })
@@ -169,7 +169,7 @@ func TestAModelIsKnownByNamespaceAndName(t *testing.T) {
 
 func TestAPortThatHasGoneToAnotherAllocationIsNotUsed(t *testing.T) {
 	n := startNomad(t)
-	n.serve(t, "m", echoing(tensor.Int32, 8), echo)
+	n.serve(t, echoing(tensor.Int32, 8), echo)
 	n.change(func() { n.services[0].AllocID = "an-earlier-one" })
 	r := startScheduler(t, n, func(c *config) { c.Queue.ReplicaWait.Duration = 0 })
 	eventually(t, "status tells why", func() bool { return r.contains(t, "/api/v1/status", "listed for an-earlier-one") })
@@ -179,7 +179,7 @@ func TestAPortThatHasGoneToAnotherAllocationIsNotUsed(t *testing.T) {
 func TestFiveSchedulersShareOneLane(t *testing.T) {
 	n := startNomad(t)
 	var running atomic.Int64
-	n.serve(t, "m", echoing(tensor.Int32, 4), func(inputs []tensor.Tensor) ([]tensor.Tensor, time.Duration, error) {
+	n.serve(t, echoing(tensor.Int32, 4), func(inputs []tensor.Tensor) ([]tensor.Tensor, time.Duration, error) {
 		defer running.Add(-1)
 		if got := running.Add(1); got > replica.CreditsPerLane {
 			t.Errorf("%d batches are on the replica at once", got)
@@ -227,10 +227,12 @@ func TestStatusWaitFollowsARoll(t *testing.T) {
 	wantError(`the roll of job "m" to version 0 failed: so it goes`, "m")
 
 	deploy(0, nomad.DeploymentStatusRunning)
-	n.serve(t, "m", echoing(tensor.Int32, 8), echo)
+	n.serve(t, echoing(tensor.Int32, 8), echo)
 	out, err := r.caravan(t, "status", "m", "--wait")
 	wantText(t, fmt.Sprint(out, err), "1/1", "kernel/cpu", "INT32", "[-1]", "<nil>")
 
+	deploy(1, nomad.DeploymentStatusPending)
+	wantError(`Nomad has yet to roll job "m"`, "--timeout=1s")
 	deploy(1, nomad.DeploymentStatusRunning)
 	wantError(`job "m" is rolling to version 1`, "--timeout=1s")
 	deploy(1, nomad.DeploymentStatusFailed)

@@ -117,10 +117,10 @@ func (n *fakeNomad) unlist(w *worker) {
 	})
 }
 
-// serve starts a replica and lists it.
-func (n *fakeNomad) serve(tb testing.TB, service string, d replica.Description, run replica.RunFunc) *worker {
+// serve starts a replica and lists it for the model "m".
+func (n *fakeNomad) serve(tb testing.TB, d replica.Description, run replica.RunFunc) *worker {
 	w := startWorker(tb, d, run)
-	n.list(service, w)
+	n.list("m", w)
 	return w
 }
 
@@ -262,7 +262,7 @@ func startScheduler(tb testing.TB, n *fakeNomad, adjust ...func(*config)) *rig {
 // startModel returns a scheduler with one ready replica of the model "m".
 func startModel(tb testing.TB, d replica.Description, run replica.RunFunc, adjust ...func(*config)) *rig {
 	n := startNomad(tb)
-	n.serve(tb, "m", d, run)
+	n.serve(tb, d, run)
 	r := startScheduler(tb, n, adjust...)
 	r.awaitReplicas(tb, "m", 1)
 	return r

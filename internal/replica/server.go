@@ -24,7 +24,7 @@ const answerTimeout = 5 * time.Second
 // many goroutines as there are credits.
 type RunFunc func(inputs []tensor.Tensor) (outputs []tensor.Tensor, busy time.Duration, err error)
 
-// ErrCrashed, wrapped in a [RunFunc]'s error, sets [Result.Crashed].
+// ErrCrashed sets [Result.Crashed] when it is wrapped in a [RunFunc]'s error.
 var ErrCrashed = errors.New("the worker crashed")
 
 // Server is a replica's end of the protocol. It is an [http.Handler] that

@@ -95,6 +95,8 @@ func (w waiter) checkRolls(ctx context.Context, name string) (pending string, er
 		}
 		switch r.Status {
 		case nomad.DeploymentStatusSuccessful, nomad.DeploymentStatusCancelled:
+		case nomad.DeploymentStatusPending:
+			w.watched[r.ID], pending = true, fmt.Sprintf("Nomad has yet to roll job %q", r.JobID)
 		case nomad.DeploymentStatusFailed:
 			if w.watched[r.ID] || newest[r.JobID] == r.ID {
 				return "", fmt.Errorf("the roll of job %q to version %d failed: %s; see `nomad deployment status %s`",

@@ -54,16 +54,25 @@ func (n Nomad) instances(ctx context.Context, s nomadService) (instances []Insta
 	return instances, nil
 }
 
-// Rolls returns a job's deployments, newest first. A job that is not there has none.
-func (n Nomad) Rolls(ctx context.Context, namespace, jobID string) ([]api.Roll, error) {
-	query := nomad.QueryOptions{Namespace: namespace}
-	deployments, _, err := n.Client.Jobs().Deployments(jobID, false, query.WithContext(ctx))
+// Rolls returns a job's deployments, newest first. A job that is not there has
+// none. A version that Nomad has yet to evaluate stands first, as a pending one.
+func (n Nomad) Rolls(ctx context.Context, namespace, jobID string) (rolls []api.Roll, err error) {
+	query := (&nomad.QueryOptions{Namespace: namespace}).WithContext(ctx)
+	evaluations, _, err := n.Client.Jobs().Evaluations(jobID, query)
+	if err != nil {
+		return nil, fmt.Errorf("read the evaluations of job %q from Nomad: %w", jobID, err)
+	}
+	for _, e := range evaluations {
+		if e.Status == nomad.EvalStatusPending && e.TriggeredBy == "job-register" {
+			rolls = append(rolls, api.Roll{ID: e.ID, JobID: jobID, Status: nomad.DeploymentStatusPending})
+		}
+	}
+	deployments, _, err := n.Client.Jobs().Deployments(jobID, false, query)
 	if err != nil {
 		return nil, fmt.Errorf("read the deployments of job %q from Nomad: %w", jobID, err)
 	}
-	rolls := make([]api.Roll, len(deployments))
-	for i, d := range deployments {
-		rolls[i] = api.Roll{ID: d.ID, JobID: d.JobID, JobVersion: d.JobVersion, Status: d.Status, Description: d.StatusDescription}
+	for _, d := range deployments {
+		rolls = append(rolls, api.Roll{ID: d.ID, JobID: jobID, JobVersion: d.JobVersion, Status: d.Status, Description: d.StatusDescription})
 	}
 	return rolls, nil
 }

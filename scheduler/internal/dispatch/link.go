@@ -2,12 +2,11 @@ package dispatch
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"net"
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
+	"github.com/hashicorp/go-hclog"
 
 	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
@@ -25,6 +24,9 @@ const (
 type link struct {
 	stop context.CancelFunc
 	conn *replica.Conn
+
+	log      hclog.Logger
+	wasReady bool // on this connection
 }
 
 func (l *link) hangUp() {
@@ -35,31 +37,32 @@ func (l *link) hangUp() {
 
 func (m *Model) startLink(r *model.Replica) *link {
 	ctx, stop := context.WithCancel(m.d.ctx)
-	l := &link{stop: stop}
-	m.d.running.Go(func() {
-		delays := backoff.ExponentialBackOff{InitialInterval: firstRedial, MaxInterval: longestRedial, Multiplier: 2, RandomizationFactor: 0.2}
-		for {
-			began := time.Now()
-			err := m.converse(ctx, l, r)
-			if errors.Is(err, net.ErrClosed) {
-				err = model.ErrHungUp
-			}
-			m.update(func(now time.Time) {
-				l.conn = nil
-				m.state.Disconnected(now, r, err)
-			})
-			if time.Since(began) > steadyAfter && ctx.Err() == nil {
-				delays.Reset()
-				continue
-			}
-			select {
-			case <-ctx.Done():
-				return
-			case <-time.After(delays.NextBackOff()):
-			}
-		}
-	})
+	l := &link{stop: stop, log: m.d.config.Log.With("model", m.name, "addr", r.Addr, "alloc", r.AllocID)}
+	m.d.running.Go(func() { m.keepLinked(ctx, l, r) })
 	return l
+}
+
+func (m *Model) keepLinked(ctx context.Context, l *link, r *model.Replica) {
+	delays := backoff.ExponentialBackOff{InitialInterval: firstRedial, MaxInterval: longestRedial, Multiplier: 2, RandomizationFactor: 0.2}
+	for ctx.Err() == nil {
+		began := time.Now()
+		err := m.converse(ctx, l, r)
+		m.update(func(now time.Time) { l.conn, err = nil, m.state.Disconnected(now, r, err) })
+		if l.wasReady {
+			l.wasReady = false
+			l.log.Info("replica disconnected", "reason", err)
+		} else {
+			l.log.Debug("replica cannot be used", "reason", err)
+		}
+		if time.Since(began) > steadyAfter {
+			delays.Reset()
+			continue
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(delays.NextBackOff()):
+		}
+	}
 }
 
 // converse passes on what one connection says, and returns why it ended.
@@ -83,20 +86,17 @@ func (m *Model) converse(ctx context.Context, l *link, r *model.Replica) error {
 		m.state.Connected(r)
 	})
 
-	for wasReady := false; ; {
+	for {
 		message, err := conn.Receive()
 		if err != nil {
-			if wasReady {
-				m.d.config.Log.Info("replica disconnected", "model", m.name, "addr", r.Addr, "alloc", r.AllocID, "reason", err)
-			}
 			return err
 		}
 		if ready, ok := message.(replica.Ready); ok {
 			if err := m.checkNamespace(r, ready.Description); err != nil {
 				return err
 			}
-			wasReady = true
-			m.d.config.Log.Info("replica is ready", "model", m.name, "addr", r.Addr, "alloc", ready.Description.AllocID)
+			l.wasReady = true
+			l.log.Info("replica is ready")
 		}
 		tell(func(now time.Time) { m.state.Receive(now, r, message) })
 	}

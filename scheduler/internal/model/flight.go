@@ -83,7 +83,7 @@ func (m *Model) land(now time.Time, r *Replica, result replica.Result) error {
 		return fmt.Errorf("the replica answered batch %d, which it was not running", result.ID)
 	case result.Crashed:
 		m.lose(now, r, errors.New(result.Failure), result.Alone)
-		r.hangUpAt = now.Add(exitWait)
+		r.dismissed, r.hangUpAt = true, now.Add(exitWait)
 		return nil
 	}
 	f := r.flights[i]

@@ -8,6 +8,7 @@ package model
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"time"
@@ -277,9 +278,8 @@ func (m *Model) Submit(now time.Time, req *Request) error {
 func (m *Model) refusal(now time.Time, req *Request, err error) error {
 	switch stats := m.queue.Stats(); {
 	case errors.Is(err, batch.ErrFull):
-		full := api.Errorf(api.QueueFull, "model %q: %w, with %d requests and %d bytes", m.name, err, stats.Waiting+stats.Preempted, stats.Bytes).(*api.Error)
-		full.RetryAfter = m.timeToRun(now, stats.Size)
-		return full
+		err = fmt.Errorf("model %q: %w, with %d requests and %d bytes", m.name, err, stats.Waiting+stats.Preempted, stats.Bytes)
+		return &api.Error{Outcome: api.QueueFull, Err: err, RetryAfter: m.timeToRun(now, stats.Size)}
 	case errors.Is(err, batch.ErrTooLarge):
 		return api.Errorf(api.TooLarge, "%w: got %d bytes, want at most %d", err, req.Bytes, m.limits.MaxBytes)
 	case errors.Is(err, batch.ErrDeadline):

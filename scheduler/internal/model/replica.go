@@ -40,7 +40,10 @@ type Replica struct {
 	description *replica.Description
 	contract    *replica.Loaded
 	readySince  time.Time
-	hangUpAt    time.Time
+	// dismissed says that it has crashed or is being hung up on, and that only
+	// the end of its connection is awaited.
+	dismissed bool
+	hangUpAt  time.Time
 
 	credits, recalls int
 	wanted           bool
@@ -112,21 +115,19 @@ func (m *Model) List(now time.Time, endpoints []Endpoint) {
 func (m *Model) Connected(r *Replica) { r.state = api.Starting }
 
 // Disconnected says that r's connection has ended, or that none could be made.
-func (m *Model) Disconnected(now time.Time, r *Replica, err error) {
-	r.hangUpAt = time.Time{}
-	if r.state == api.Connecting && r.err != nil && errors.Is(err, ErrHungUp) {
-		return // The reason for hanging up says more.
+// It returns the best account of why.
+func (m *Model) Disconnected(now time.Time, r *Replica, err error) error {
+	if !r.dismissed {
+		m.lose(now, r, fmt.Errorf("the connection was lost (%w)", err), false)
+		r.err = err
 	}
-	m.lose(now, r, fmt.Errorf("connection lost: %w", err), false)
-	r.err = err
+	r.dismissed, r.hangUpAt = false, time.Time{}
+	return r.err
 }
-
-// ErrHungUp is the reason to give [Model.Disconnected] after an [Actions.HangUp].
-var ErrHungUp = errors.New("the scheduler hung up")
 
 // Receive takes a message from r.
 func (m *Model) Receive(now time.Time, r *Replica, message replica.Message) {
-	if r.state == api.Connecting { // It has crashed or been hung up on, and is only waited for.
+	if r.dismissed {
 		if _, ok := message.(replica.Draining); ok {
 			r.hangUpAt = now
 		}
@@ -182,7 +183,7 @@ func (m *Model) welcome(now time.Time, r *Replica, d *replica.Description) error
 
 func (m *Model) hangUp(now time.Time, r *Replica, why error) {
 	m.lose(now, r, why, false)
-	r.hangUpAt = now
+	r.dismissed, r.hangUpAt = true, now
 }
 
 // watchReplicas ends the connections, and drops the replicas, whose time has come.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"slices"
 	"testing"
 	"time"
@@ -72,7 +73,7 @@ func (w *world) step() {
 		w.ended[req] = w.clock
 	}
 	for _, r := range slices.Clone(a.HangUp) {
-		w.peerAt(r).disconnect(ErrHungUp)
+		w.peerAt(r).disconnect(net.ErrClosed)
 	}
 }
 
@@ -189,7 +190,7 @@ func (p *peer) connect() {
 
 func (p *peer) disconnect(why error) {
 	p.up, p.batches = false, nil
-	p.world.Disconnected(p.world.clock, p.Replica, why)
+	_ = p.world.Disconnected(p.world.clock, p.Replica, why)
 	p.world.step()
 }
 
