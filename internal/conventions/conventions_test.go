@@ -76,11 +76,13 @@ func TestThePartsDoNotImportEachOther(t *testing.T) {
 }
 
 func TestDecisionsNeedNoNomadConsulGPUOrHTTP(t *testing.T) {
-	forbid(t, "./scheduler/batch/...",
-		"github.com/hashicorp/nomad", "github.com/hashicorp/consul", module+"internal/nomadplugin",
-		"github.com/NVIDIA", "github.com/ebitengine/purego", module+"internal/nvml",
-		"net/http", "google.golang.org/grpc",
-	)
+	for _, pattern := range []string{"./scheduler/batch/...", "./scheduler/pipeline/..."} {
+		forbid(t, pattern,
+			"github.com/hashicorp/nomad", "github.com/hashicorp/consul", module+"internal/nomadplugin",
+			"github.com/NVIDIA", "github.com/ebitengine/purego", module+"internal/nvml",
+			"net/http", "google.golang.org/grpc", "github.com/prometheus",
+		)
+	}
 }
 
 func TestGoModHasNoReplaceAndNotNomadItself(t *testing.T) {
