@@ -5,6 +5,8 @@ package device
 
 import (
 	"context"
+	"runtime"
+	"runtime/debug"
 	"slices"
 	"sync"
 
@@ -28,6 +30,10 @@ const pluginName = "caravan"
 func Serve() {
 	ctx, stop := context.WithCancel(context.Background())
 	defer stop()
+	// The plugin lives for months on a few MB, and mostly waits. Go's defaults
+	// would size it for the host's cores and let its heap double.
+	runtime.GOMAXPROCS(1)
+	debug.SetGCPercent(50)
 	log := nomadplugin.NewLogger()
 	p := &plugin{log: log}
 	// Not before it is needed: Nomad launches plugins just to check their config.
@@ -58,6 +64,7 @@ func (p *plugin) Configure(c config, _ *pb.NomadDriverConfig) error {
 func (p *plugin) Fingerprint(_ *pb.Empty, stream grpc.ServerStreamingServer[pb.DeviceFingerprint]) error {
 	var (
 		sent   *pb.DeviceFingerprint
+		offers []offer
 		warned []problem
 	)
 	return p.follow(stream.Context(), func(s *monitor.Snapshot) error {
@@ -68,7 +75,12 @@ func (p *plugin) Fingerprint(_ *pb.Empty, stream grpc.ServerStreamingServer[pb.D
 			}
 		}
 		warned = inventory.problems
-		if next := fingerprint(inventory.offers); sent == nil || !proto.Equal(next, sent) {
+		// Most polls change only the load, and hundreds of shares are costly to list.
+		if sent != nil && slices.EqualFunc(offers, inventory.offers, offer.sameButForLoad) {
+			return nil
+		}
+		offers = inventory.offers
+		if next := fingerprint(offers); sent == nil || !proto.Equal(next, sent) {
 			sent = next
 			return stream.Send(next)
 		}

@@ -35,7 +35,11 @@ func fingerprint(offers []offer) *pb.DeviceFingerprint {
 	for _, members := range groups(offers) {
 		group := &pb.DeviceGroup{Vendor: vendor, Attributes: groupAttributes(members)}
 		group.Type, group.Name = members[0].group()
+		var healthy int64
 		for _, o := range members {
+			if o.reason == "" {
+				healthy += int64(max(1, o.shares))
+			}
 			var locality *pb.Locality
 			if o.card.BusID != "" {
 				locality = &pb.Locality{PciBusId: o.card.BusID}
@@ -44,6 +48,9 @@ func fingerprint(offers []offer) *pb.DeviceFingerprint {
 				group.Devices = append(group.Devices, &pb.DetectedDevice{Id: id, Healthy: o.reason == "", HealthDescription: o.reason, Locality: locality})
 			}
 		}
+		// Nomad judges nodes by class, which covers attributes but not health. Without
+		// this, a job that a sick card blocked stays blocked after the card recovers.
+		attributes(group.Attributes).number("healthy_count", &healthy, "")
 		f.Groups = append(f.Groups, group)
 	}
 	return f

@@ -50,7 +50,7 @@ func TestWholeCardIsAsNomadDeviceNvidiaGivesIt(t *testing.T) {
 		"cores_clock": "1980 MHz", "memory_clock": "2619 MHz", "pci_bandwidth": "49152 MB/s",
 		"display_state": "0", "persistence_mode": "1",
 		"compute_capability": "9", "cuda_version": "13.0", "sm_count": "132", "numa_node": "1",
-		"nvlink": "true", "nvlink_count": "18", "unified_memory": "false",
+		"nvlink": "true", "nvlink_count": "18", "unified_memory": "false", "healthy_count": "1",
 	})
 	equal(t, "statistics", p.statsOf(card.UUID), map[string]string{
 		"summary": "3072 / 81920 MiB", "Memory state": "3072 / 81920 MiB", "BAR1 buffer state": "1024 / 131072 MiB",

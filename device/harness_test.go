@@ -259,10 +259,10 @@ func (p *process) reserve(ids ...string) (*pb.Reservation, error) {
 	return response.GetReservation(), err
 }
 
-// shares is the health of a card's n shares, for waitHealth.
-func shares(uuid string, n int, reason string) map[string]string {
+// fourShares is the health of a shared card of 5 GiB, for waitHealth.
+func fourShares(uuid, reason string) map[string]string {
 	health := map[string]string{}
-	for i := range n {
+	for i := range 4 {
 		health[fmt.Sprintf("%s:%03d", uuid, i)] = reason
 	}
 	return health

@@ -229,12 +229,12 @@ func TestAllSharesOfACardChangeInOneUpdate(t *testing.T) {
 	sick, well := sized(5), sized(5)
 	library := nvmltest.New(t, sick, well)
 	p := start(t, library, settings{"shared_gpu_ids": []string{"*"}})
-	p.waitHealth(join(shares(sick.UUID, 4, ""), shares(well.UUID, 4, "")))
+	p.waitHealth(join(fourShares(sick.UUID, ""), fourShares(well.UUID, "")))
 	library.XID(sick.UUID, 79)
-	p.waitHealth(join(shares(sick.UUID, 4, "XID 79"), shares(well.UUID, 4, "")))
+	p.waitHealth(join(fourShares(sick.UUID, "XID 79"), fourShares(well.UUID, "")))
 	equal(t, "fingerprints", locked(p, func() int { return len(p.fingerprints) }), 2)
 	p.settle()
-	for id := range shares(sick.UUID, 4, "") {
+	for id := range fourShares(sick.UUID, "") {
 		if got := p.statsOf(id)["summary"]; !strings.HasPrefix(got, "unhealthy: XID 79") {
 			t.Errorf("%s: the summary is %q", id, got)
 		}

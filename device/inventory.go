@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"reflect"
 	"slices"
 	"strings"
 	"time"
@@ -30,6 +31,11 @@ type offer struct {
 	instance nvml.Instance // zero unless it is one
 	sample   nvml.Sample
 	time     time.Time
+}
+
+func (o offer) sameButForLoad(other offer) bool {
+	o.sample, o.time = other.sample, other.time
+	return reflect.DeepEqual(o, other)
 }
 
 // group names a shared card by its UUID alone. Nomad gives out a renamed group's

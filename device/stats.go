@@ -5,6 +5,7 @@ import (
 	"strconv"
 	"strings"
 
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
@@ -26,7 +27,10 @@ func statistics(offers []offer) *pb.DeviceStatsResponse {
 		for _, o := range members {
 			full, ids := o.stats(), o.ids()
 			group.InstanceStats[ids[0]] = full
-			brief := briefly(full)
+			if len(ids) == 1 {
+				continue
+			}
+			brief := encoded(briefly(full))
 			for _, id := range ids[1:] {
 				group.InstanceStats[id] = brief
 			}
@@ -36,8 +40,20 @@ func statistics(offers []offer) *pb.DeviceStatsResponse {
 	return response
 }
 
+// encoded returns a message that is the same on the wire, but is copied there
+// rather than encoded again for each share.
+func encoded(stats *pb.DeviceStats) *pb.DeviceStats {
+	wire, err := proto.Marshal(stats)
+	if err != nil {
+		return stats
+	}
+	stats = &pb.DeviceStats{}
+	stats.ProtoReflect().SetUnknown(wire)
+	return stats
+}
+
 // briefly is for every share but a card's first. The whole set on each would be
-// a megabyte a second for eight cards, and ten thousand lines of `nomad node status -stats`.
+// ten times the work, and for eight cards ten thousand lines of `nomad node status -stats`.
 func briefly(full *pb.DeviceStats) *pb.DeviceStats {
 	kept := map[string]*pb.StatValue{}
 	for _, name := range []string{memoryState, gpuUtilization} {

@@ -164,9 +164,9 @@ func (m *Monitor) remember(c *card) {
 	if err := c.save(store, reason); err != nil {
 		m.logOnce(hclog.Error, "cannot store the card's health, so a restart will forget it", uuid, errors.New(store.Dir+": "+rootCause(err).Error()))
 	}
-	switch {
-	case reason == c.reason:
-	case reason == "":
+	switch reason {
+	case c.reason:
+	case "":
 		m.options.Log.Info("card is healthy again", "card", uuid)
 	default:
 		m.options.Log.Warn("card is unhealthy", "card", uuid, "reason", reason)

@@ -15,7 +15,7 @@ import (
 // GiB is in bytes, as all memory is here.
 const GiB = 1 << 30
 
-// Hang, as a failure, blocks the call until the failure is taken away.
+// Hang is a failure that blocks the call until it is taken away.
 const Hang nvml.Code = -1
 
 // Failures makes functions fail. A key is a function's name with no version,

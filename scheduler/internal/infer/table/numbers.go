@@ -87,7 +87,7 @@ func (b Block) decimalMark() (string, error) {
 	// Points group thousands only where semicolons divide cells.
 	return ".", b.each(func(cell string) error {
 		if cell = strings.TrimSpace(cell); eitherWay.MatchString(cell) && (b.table.delimiter == ';' || strings.Contains(cell, ",")) {
-			return fmt.Errorf("%s could have decimals or thousands; give --decimal . or --decimal ,", cell) //nolint:staticcheck // the comma is a value
+			return fmt.Errorf("%s could have decimals or thousands; give --decimal . or --decimal ,", cell)
 		}
 		return nil
 	})

@@ -20,7 +20,7 @@ type Dialect struct {
 // Validate names the flag that has a bad value.
 func (d Dialect) Validate() error {
 	if d.Decimal != "" && d.Decimal != "." && d.Decimal != "," {
-		return fmt.Errorf("--decimal: got %q, want . or ,", d.Decimal) //nolint:staticcheck // the comma is a value
+		return fmt.Errorf("--decimal: got %q, want . or ,", d.Decimal)
 	}
 	if d.Delimiter != "" && (d.delimiter() == 0 || strings.ContainsAny(d.Delimiter, "\"\r\n")) {
 		return fmt.Errorf("--delimiter: got %q, want one character, tab or space", d.Delimiter)
