@@ -17,6 +17,9 @@ type Decision struct {
 	Steps []Report
 	// Error is why the run failed, if it did.
 	Error string
+	// Chosen is for the caller to fill in: the ID of the candidate that got the
+	// work. That is not the best one if, say, the best had no room.
+	Chosen string
 
 	request   Request
 	remaining []int
@@ -59,7 +62,7 @@ type Statistic struct {
 func (d *Decision) begin(p *Pipeline, req Request) {
 	d.Pipeline, d.RequestID, d.Model, d.Work, d.Time, d.Error = p.name, req.ID, req.Model, req.Work, req.Now, ""
 	n := len(req.Candidates)
-	d.request, d.Steps = req, d.Steps[:0]
+	d.request, d.Steps, d.Chosen = req, d.Steps[:0], ""
 	d.Candidates, d.remaining = slices.Grow(d.Candidates[:0], n)[:n], slices.Grow(d.remaining[:0], n)[:n]
 	clear(d.Candidates)
 	for i, c := range req.Candidates {

@@ -11,6 +11,8 @@ type Request struct {
 	// Work is "inference" in routing, and "model_load" in placement.
 	Work string
 	Now  time.Time
+	// Backlog is the rows in the model's queue, in routing.
+	Backlog int
 
 	Candidates []Candidate
 	// Weights is nil, or has an input weight for each candidate.
@@ -38,7 +40,7 @@ const (
 	InFlight Figure = "in_flight"
 	// Busy is the part of its recent time that a replica's lanes were at work, from 0 to 1.
 	Busy Figure = "busy"
-	// Rate is the rows that a replica gets through in a second of work.
+	// Rate is the rows that a replica would get through in a second with every lane at work.
 	Rate Figure = "rate"
 	// Latency is the seconds that a replica takes over a batch.
 	Latency Figure = "latency"
@@ -46,6 +48,10 @@ const (
 	Utilization Figure = "utilization"
 	// FreeMemory is the bytes that are free on the cards.
 	FreeMemory Figure = "free_memory"
-	// Turn is the number of the last decision that chose the candidate, or 0.
-	Turn Figure = "turn"
+	// Turns is how many decisions have gone by since the candidate was last chosen.
+	Turns Figure = "turns"
+	// Rest is the seconds since a replica was last sent a batch.
+	Rest Figure = "rest"
+	// Failures is how many batches a replica has failed since it last served one.
+	Failures Figure = "failures"
 )

@@ -55,8 +55,9 @@ type Placer struct {
 	candidates []pipeline.Candidate
 	weights    []float64
 
-	turn  int
-	turns map[string]int
+	forecasts forecast
+	turn      int
+	turns     map[string]int
 }
 
 // Choose says where a replica should go. It changes no node: call [Node.Take].
@@ -70,7 +71,7 @@ func (p *Placer) Choose(now time.Time, req Request, nodes []Node) (Choice, error
 	}
 	err := req.Pipeline.Run(question, &p.decision)
 	if p.Monitor != nil {
-		p.Monitor(&p.decision)
+		defer p.Monitor(&p.decision)
 	}
 	if err != nil {
 		return p.choice, err
@@ -84,7 +85,7 @@ func (p *Placer) Choose(now time.Time, req Request, nodes []Node) (Choice, error
 		if p.turn++; p.turns == nil {
 			p.turns = map[string]int{}
 		}
-		p.turns[s.ID()] = p.turn
+		p.decision.Chosen, p.turns[s.ID()] = s.ID(), p.turn
 	}
 	return p.choice, nil
 }

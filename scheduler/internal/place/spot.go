@@ -32,8 +32,8 @@ func (s *spot) Label(key string) string {
 }
 
 func (s *spot) Figure(f pipeline.Figure) (float64, bool) {
-	if f == pipeline.Turn {
-		return float64(s.placer.turns[s.ID()]), true
+	if f == pipeline.Turns {
+		return float64(s.placer.turn - s.placer.turns[s.ID()]), true
 	}
 	if len(s.cards) == 0 || f != pipeline.Utilization && f != pipeline.FreeMemory {
 		return 0, false

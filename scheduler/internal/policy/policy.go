@@ -4,11 +4,16 @@ package policy
 
 import (
 	"cmp"
+	_ "embed"
+	"encoding/json"
 	"fmt"
 	"maps"
 	"slices"
+	"sync"
 
-	"github.com/nomad-caravan/caravan/scheduler/internal/place"
+	"github.com/hashicorp/hcl/v2"
+	"github.com/hashicorp/hcl/v2/hclsyntax"
+
 	"github.com/nomad-caravan/caravan/scheduler/pipeline"
 )
 
@@ -28,13 +33,27 @@ func (p Pipelines) Get(name string) (*pipeline.Pipeline, error) {
 
 // Set is every pipeline that a scheduler has.
 type Set struct {
-	Routing, Placement Pipelines
+	Routing   Pipelines `json:"routing"`
+	Placement Pipelines `json:"placement"`
 }
+
+//go:embed builtin.hcl
+var builtinHCL []byte
+
+var builtin = sync.OnceValue(func() Set {
+	file, _ := hclsyntax.ParseConfig(builtinHCL, "builtin.hcl", hcl.InitialPos)
+	content, _ := file.Body.Content(&hcl.BodySchema{Blocks: []hcl.BlockHeaderSchema{Block}})
+	set := Set{Routing: Pipelines{}, Placement: Pipelines{}}
+	if err := set.Decode(content.Blocks, nil); err != nil {
+		panic(err)
+	}
+	return set
+})
 
 // Builtin returns the pipelines that need no config.
 func Builtin() Set {
-	p, _ := pipeline.New(Default,
-		pipeline.Stage{Name: "apart", Role: pipeline.Weigher, Step: place.Apart, Multiplier: 4},
-		pipeline.Stage{Name: "best_fit", Role: pipeline.Weigher, Step: place.BestFit})
-	return Set{Placement: Pipelines{Default: p}}
+	return Set{Routing: maps.Clone(builtin().Routing), Placement: maps.Clone(builtin().Placement)}
 }
+
+// MarshalJSON gives the pipelines' names.
+func (p Pipelines) MarshalJSON() ([]byte, error) { return json.Marshal(slices.Sorted(maps.Keys(p))) }

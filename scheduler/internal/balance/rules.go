@@ -1,0 +1,111 @@
+package balance
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/nomad-caravan/caravan/scheduler/pipeline"
+)
+
+// units has every figure.
+var units = map[pipeline.Figure]string{
+	pipeline.InFlight: "rows", pipeline.Busy: "of 1", pipeline.Rate: "rows/s", pipeline.Latency: "s", pipeline.Utilization: "%",
+	pipeline.FreeMemory: "bytes", pipeline.Turns: "decisions", pipeline.Rest: "s", pipeline.Failures: "batches",
+}
+
+func figure(name string) (pipeline.Figure, error) {
+	if _, ok := units[pipeline.Figure(name)]; !ok {
+		return "", fmt.Errorf("figure: got %q, want one of %v", name, slices.Sorted(maps.Keys(units)))
+	}
+	return pipeline.Figure(name), nil
+}
+
+// Limit is the options of a filter that removes a candidate whose figure is out
+// of bounds, unknown or stale.
+type Limit struct {
+	Figure string   `hcl:"figure"`
+	Min    *float64 `hcl:"min"`
+	Max    *float64 `hcl:"max"`
+}
+
+// Step checks the options.
+func (o Limit) Step() (pipeline.Step, error) {
+	f, err := figure(o.Figure)
+	if o.Min != nil && o.Max != nil && *o.Min > *o.Max {
+		err = fmt.Errorf("min: got %v, want at most max, which is %v", *o.Min, *o.Max)
+	}
+	return func(call *pipeline.Call) error {
+		for i, c := range call.Candidates {
+			switch v, known := c.Figure(f); {
+			case !known:
+				call.Remove(i, o.Figure+" is unknown")
+			case o.Min != nil && v < *o.Min:
+				call.Remove(i, fmt.Sprintf("%s is %.4g, under %v", f, v, *o.Min))
+			case o.Max != nil && v > *o.Max:
+				call.Remove(i, fmt.Sprintf("%s is %.4g, over %v", f, v, *o.Max))
+			}
+		}
+		return nil
+	}, err
+}
+
+// Label is the options of a filter that keeps the candidates whose label has one
+// of the values.
+type Label struct {
+	Key    string   `hcl:"key"`
+	Values []string `hcl:"values"`
+}
+
+// Step checks the options.
+func (o Label) Step() (pipeline.Step, error) {
+	if o.Key == "" || len(o.Values) == 0 {
+		return nil, errors.New("want a key and one or more values")
+	}
+	reason := fmt.Sprintf("%s is none of %q", o.Key, o.Values)
+	return func(call *pipeline.Call) error {
+		for i, c := range call.Candidates {
+			if !slices.Contains(o.Values, c.Label(o.Key)) {
+				call.Remove(i, reason)
+			}
+		}
+		return nil
+	}, nil
+}
+
+// Scale is the options of a weigher that maps a figure from one range onto
+// another. A candidate whose figure is unknown gets the lower end.
+type Scale struct {
+	Figure string    `hcl:"figure"`
+	From   []float64 `hcl:"from"`
+	To     []float64 `hcl:"to"`
+}
+
+// Step checks the options.
+func (o Scale) Step() (pipeline.Step, error) {
+	f, err := figure(o.Figure)
+	if len(o.From) != 2 || len(o.To) != 2 || o.From[0] == o.From[1] || o.To[0] == o.To[1] {
+		err = fmt.Errorf("from and to: got %v and %v, want two different numbers in each", o.From, o.To)
+	}
+	return func(call *pipeline.Call) error {
+		report := call.Statistic(o.Figure, units[f])
+		for i, c := range call.Candidates {
+			activation := min(o.To[0], o.To[1])
+			if v, known := c.Figure(f); known {
+				activation = pipeline.Scale(v, o.From[0], o.From[1], o.To[0], o.To[1])
+				report(i, v)
+			}
+			call.Set(i, activation)
+		}
+		return nil
+	}, err
+}
+
+// Even is a premodifier that sets every input weight to 0.
+func Even(call *pipeline.Call) error {
+	for i := range call.Candidates {
+		call.Set(i, 0)
+	}
+	return nil
+}
