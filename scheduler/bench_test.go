@@ -14,6 +14,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/internal/tensor"
 	"github.com/nomad-caravan/caravan/scheduler/internal/alarm"
@@ -86,15 +88,21 @@ func BenchmarkMaxWait(b *testing.B) {
 	}
 }
 
-// arrive starts requests at a fixed rate, however slow their answers are.
-func arrive(perSecond float64, span time.Duration, request func()) {
-	var group sync.WaitGroup
-	for start, sent := time.Now(), 0; time.Since(start) < span; time.Sleep(time.Millisecond) {
-		for ; float64(sent) < time.Since(start).Seconds()*perSecond; sent++ {
-			group.Go(request)
+// arrive starts requests at a fixed rate, however slow their answers are, and
+// returns how many. It skips those that a busy machine has no client for.
+func arrive(perSecond float64, span time.Duration, request func()) (started int) {
+	const mostClients = 1024
+	var clients errgroup.Group
+	clients.SetLimit(mostClients)
+	for start, due := time.Now(), 0; time.Since(start) < span; time.Sleep(time.Millisecond) {
+		for target := int(min(time.Since(start), span).Seconds() * perSecond); due < target; due++ {
+			if clients.TryGo(func() error { request(); return nil }) {
+				started++
+			}
 		}
 	}
-	group.Wait()
+	_ = clients.Wait() // None fails.
+	return started
 }
 
 // BenchmarkPriority saturates a replica with low work, and times high requests
@@ -146,7 +154,7 @@ func BenchmarkOverload(b *testing.B) {
 			rate := func(load float64, timeout string) float64 {
 				var answers atomic.Int64
 				start := time.Now()
-				arrive(load*maxRows/busy.Seconds(), span, func() {
+				started := arrive(load*maxRows/busy.Seconds(), span, func() {
 					switch got := r.post(b, rows(1), api.HeaderTimeout, timeout); got.status {
 					case http.StatusOK:
 						answers.Add(1)
@@ -155,6 +163,7 @@ func BenchmarkOverload(b *testing.B) {
 						b.Error(got)
 					}
 				})
+				b.ReportMetric(float64(started)/span.Seconds(), "offered/s")
 				return float64(answers.Load()) / time.Since(start).Seconds()
 			}
 			for b.Loop() {
