@@ -1,0 +1,117 @@
+package simulate
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/nomad-caravan/caravan/scheduler/internal/delay"
+)
+
+const (
+	// blockTokens is how much of a prompt one of a Mooncake trace's hashes stands for.
+	blockTokens = 512
+	maxTokens   = 100_000_000
+)
+
+// call is one request of a trace.
+type call struct {
+	at             time.Duration
+	prompt, output int // tokens
+	// blocks is the prompt, if the trace says which prompts are alike.
+	blocks []delay.Buffer
+}
+
+// affinity names the call's conversation by its second block. The first is
+// commonly a system prompt that all of them share.
+func (c call) affinity() string {
+	if len(c.blocks) < 2 {
+		return ""
+	}
+	return strconv.FormatInt(c.blocks[1].Key, 10)
+}
+
+// readTrace takes Azure's CSV or Mooncake's JSON lines, and puts the calls in order from time 0.
+func readTrace(path string) (calls []call, err error) {
+	text, err := readText(path)
+	if err != nil {
+		return nil, err
+	}
+	read := readAzure
+	if bytes.HasPrefix(bytes.TrimSpace(text), []byte("{")) {
+		read = readMooncake
+	}
+	if calls, err = read(path, text); err != nil {
+		return nil, err
+	}
+	slices.SortStableFunc(calls, func(a, b call) int { return cmp.Compare(a.at, b.at) })
+	for i := range slices.Backward(calls) {
+		calls[i].at -= calls[0].at
+	}
+	return calls, nil
+}
+
+func readAzure(path string, text []byte) (calls []call, err error) {
+	var first time.Time
+	err = readTable(path, text, []string{"timestamp", "contexttokens", "generatedtokens"}, func(r *row) {
+		at := r.time("timestamp")
+		first = cmp.Or(first, at)
+		calls = append(calls, call{at: at.Sub(first), prompt: r.number("contexttokens", maxTokens), output: r.number("generatedtokens", maxTokens)})
+	})
+	return calls, err
+}
+
+// time takes only the forms that put the year first, and so can be read one way.
+func (r *row) time(column string) time.Time {
+	for _, layout := range []string{time.DateTime, time.RFC3339, "2006-01-02T15:04:05", "2006-01-02 15:04:05Z07:00", "2006/01/02 15:04:05"} {
+		if t, err := time.Parse(layout, r.text(column)); err == nil {
+			return t
+		}
+	}
+	r.fail("%s: got %.40q, want a time such as 2023-11-16 18:17:03.979", column, r.text(column))
+	return time.Time{}
+}
+
+func readMooncake(path string, text []byte) (calls []call, err error) {
+	for i, line := range bytes.Split(text, []byte("\n")) {
+		if len(bytes.TrimSpace(line)) == 0 {
+			continue
+		}
+		c, err := parseMooncake(line)
+		if err != nil {
+			return nil, fmt.Errorf("%s:%d: %w", path, i+1, err)
+		}
+		calls = append(calls, c)
+	}
+	return calls, nil
+}
+
+func parseMooncake(line []byte) (call, error) {
+	fields := struct {
+		Timestamp float64 `json:"timestamp"`
+		Input     int     `json:"input_length"`
+		Output    int     `json:"output_length"`
+		Hashes    []int64 `json:"hash_ids"`
+	}{Timestamp: -1, Input: -1, Output: -1}
+	if err := json.Unmarshal(line, &fields); err != nil {
+		return call{}, fmt.Errorf("want one JSON object a line: %w", err)
+	}
+	const longest = float64(100 * 365 * 24 * time.Hour / time.Millisecond)
+	if fields.Timestamp < 0 || fields.Timestamp > longest || min(fields.Input, fields.Output) < 0 || max(fields.Input, fields.Output) > maxTokens {
+		return call{}, errors.New("want a timestamp in milliseconds, an input_length and an output_length, each 0 or more")
+	}
+	c := call{at: time.Duration(fields.Timestamp * float64(time.Millisecond)), prompt: fields.Input, output: fields.Output}
+	seen := map[int64]bool{}
+	for _, hash := range fields.Hashes {
+		// A last block that is not full is not kept.
+		if !seen[hash] && (len(c.blocks)+1)*blockTokens <= c.prompt {
+			seen[hash], c.blocks = true, append(c.blocks, delay.Buffer{Key: hash, Size: blockTokens})
+		}
+	}
+	return c, nil
+}
