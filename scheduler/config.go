@@ -12,10 +12,14 @@ import (
 	"time"
 
 	"github.com/dustin/go-humanize"
+	"github.com/hashicorp/hcl/v2"
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/model"
+	"github.com/nomad-caravan/caravan/scheduler/internal/policy"
+	"github.com/nomad-caravan/caravan/scheduler/pipeline"
 )
 
 // config is the scheduler's configuration. A key has the same name in the file
@@ -40,6 +44,10 @@ type config struct {
 	} `json:"requests"`
 	Nomad  source `json:"nomad"`
 	Consul source `json:"consul"`
+
+	Pipelines *policy.Set `json:"pipelines"`
+	Delay     delays      `json:"delay"`
+	MQTT      broker      `json:"mqtt"`
 }
 
 type source struct {
@@ -58,15 +66,18 @@ func defaultConfig() config {
 	c.Requests.Timeout.Duration, c.Requests.StallTimeout.Duration = time.Minute, 10*time.Second
 	c.Requests.MaxBytes, c.Requests.MaxReadingBytes = 64*humanize.MiByte, 512*humanize.MiByte
 	c.Nomad.Enabled, c.Consul.Enabled = true, true
+	c.Pipelines, c.Delay, c.MQTT.Topic = policy.Builtin(), defaultDelays, "caravan/decisions"
 	return c
 }
 
 // loadConfig returns the defaults, as the file at path changes them if there is one.
-func loadConfig(path string) (config, error) {
+// Its pipelines may use the custom steps.
+func loadConfig(path string, custom ...pipeline.Definition) (config, error) {
 	c := defaultConfig()
 	if path == "" {
 		return c, nil
 	}
+	var pipelines hcl.Blocks
 	err := decodeFile(path, keys{
 		"listen": &c.Listen, "namespace": &c.Namespace, "log_level": &c.LogLevel, "drain_timeout": &c.DrainTimeout,
 		"queue": keys{
@@ -78,7 +89,13 @@ func loadConfig(path string) (config, error) {
 		},
 		"nomad":  keys{"enabled": &c.Nomad.Enabled, "address": &c.Nomad.Address},
 		"consul": keys{"enabled": &c.Consul.Enabled, "address": &c.Consul.Address},
+
+		"delay": c.Delay.keys(), "mqtt": c.MQTT.keys(),
+		policy.Block.Type: repeated{policy.Block.LabelNames, &pipelines},
 	})
+	if err == nil {
+		c.Pipelines, err = policy.Decode(pipelines, custom)
+	}
 	switch {
 	case err != nil:
 		return c, err
@@ -88,10 +105,18 @@ func loadConfig(path string) (config, error) {
 		err = fmt.Errorf("requests.max_bytes: got %v, want at most max_reading_bytes, which is %v", c.Requests.MaxBytes, c.Requests.MaxReadingBytes)
 	case c.Namespace == "" || strings.ContainsAny(c.Namespace, "*@ "):
 		err = fmt.Errorf("namespace: got %q, want the name of one Nomad namespace", c.Namespace)
+	case c.MQTT.URL == "" && c.MQTT != defaultConfig().MQTT:
+		err = errors.New(`mqtt.broker: got none, want a URL such as "tcp://127.0.0.1:1883"`)
 	default:
 		return c, nil
 	}
 	return c, fmt.Errorf("%s: %w", path, err)
+}
+
+func (c config) limits() model.Limits {
+	return model.Limits{
+		MaxRequests: int(c.Queue.MaxRequests), MaxBytes: int(c.Queue.MaxBytes), Aging: c.Queue.Aging.Duration, ReplicaWait: c.Queue.ReplicaWait.Duration,
+	}
 }
 
 // address is a host and port to listen on.

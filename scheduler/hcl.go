@@ -19,6 +19,12 @@ import (
 // value check itself and be refused with its line.
 type keys map[string]any
 
+// repeated is in keys for blocks that have labels, and may come many times.
+type repeated struct {
+	labels []string
+	into   *hcl.Blocks
+}
+
 func decodeFile(path string, into keys) error {
 	text, err := os.ReadFile(path)
 	if err != nil {
@@ -42,6 +48,10 @@ func (k keys) decode(body hcl.Body) error {
 	}
 	seen := map[string]bool{}
 	for _, block := range content.Blocks {
+		if r, ok := k[block.Type].(repeated); ok {
+			*r.into = append(*r.into, block)
+			continue
+		}
 		if seen[block.Type] {
 			return fmt.Errorf("%v: got a second %s block, want at most one", block.DefRange, block.Type)
 		}
@@ -54,9 +64,12 @@ func (k keys) decode(body hcl.Body) error {
 func (k keys) schema() *hcl.BodySchema {
 	var schema hcl.BodySchema
 	for _, name := range slices.Sorted(maps.Keys(k)) {
-		if _, isBlock := k[name].(keys); isBlock {
+		switch v := k[name].(type) {
+		case keys:
 			schema.Blocks = append(schema.Blocks, hcl.BlockHeaderSchema{Type: name})
-		} else {
+		case repeated:
+			schema.Blocks = append(schema.Blocks, hcl.BlockHeaderSchema{Type: name, LabelNames: v.labels})
+		default:
 			schema.Attributes = append(schema.Attributes, hcl.AttributeSchema{Name: name})
 		}
 	}

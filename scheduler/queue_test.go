@@ -161,6 +161,7 @@ func TestTheManualListsExactlyTheMetricsThatAreServed(t *testing.T) {
 		return slices.Sorted(slices.Values(all))
 	}
 	r := startModel(t, echoing(tensor.Int32, 1), echo)
+	r.post(t, rows(1)).wantRows(t, 1)
 	served, listed := names(`# TYPE (caravan_\w+)`, r.get(t, "/metrics").body), names("\\| `(caravan_\\w+)` \\|", string(page))
 	if len(served) == 0 || !slices.Equal(served, listed) {
 		t.Errorf("served %v, listed %v", served, listed)

@@ -14,14 +14,24 @@ import (
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/cli"
 	"github.com/nomad-caravan/caravan/scheduler/internal/infer"
+	"github.com/nomad-caravan/caravan/scheduler/internal/simulate"
+	"github.com/nomad-caravan/caravan/scheduler/pipeline"
 )
 
-// Commands returns this part of the command line.
-func Commands() []*cobra.Command {
-	return []*cobra.Command{command(), cli.Status(), cli.Request(), infer.Command()}
+// Commands returns this part of the command line. The pipelines in a config file
+// may use the given steps besides those that are built in.
+func Commands(steps ...pipeline.Definition) []*cobra.Command {
+	return []*cobra.Command{command(steps), simulation(steps), cli.Status(), cli.Request(), infer.Command()}
 }
 
-func command() *cobra.Command {
+func simulation(steps []pipeline.Definition) *cobra.Command {
+	return simulate.Command(func(path string) (simulate.Settings, error) {
+		c, err := loadConfig(path, steps...)
+		return simulate.Settings{Pipelines: c.Pipelines, Limits: c.limits(), Delay: c.Delay.Routing.limits()}, err
+	})
+}
+
+func command(steps []pipeline.Definition) *cobra.Command {
 	var path, listen string
 	cmd := &cobra.Command{
 		Use:   "scheduler",
@@ -32,7 +42,7 @@ Replicas are the services that have the tag "caravan": in Nomad, at NOMAD_ADDR,
 and in Consul if CONSUL_HTTP_ADDR or the config file names one.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			c, err := loadConfig(path)
+			c, err := loadConfig(path, steps...)
 			if err != nil {
 				return err
 			}

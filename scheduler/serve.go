@@ -16,13 +16,12 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/nomad-caravan/caravan/internal/version"
 	"github.com/nomad-caravan/caravan/scheduler/internal/discovery"
 	"github.com/nomad-caravan/caravan/scheduler/internal/dispatch"
 	"github.com/nomad-caravan/caravan/scheduler/internal/gateway"
-	"github.com/nomad-caravan/caravan/scheduler/internal/model"
+	"github.com/nomad-caravan/caravan/scheduler/internal/monitor"
 )
 
 const (
@@ -43,9 +42,10 @@ func serve(ctx context.Context, c config, listener net.Listener, log hclog.Logge
 	}
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	dispatcher := dispatch.New(dispatch.Config{Namespace: c.Namespace, Log: log, Metrics: registry, Limits: model.Limits{
-		MaxRequests: int(c.Queue.MaxRequests), MaxBytes: int(c.Queue.MaxBytes), Aging: c.Queue.Aging.Duration, ReplicaWait: c.Queue.ReplicaWait.Duration,
-	}})
+	decisions := monitor.New(registry, log, c.MQTT.settings())
+	defer decisions.Close()
+	routing := dispatch.Routing{Pipelines: c.Pipelines.Routing, Delay: c.Delay.Routing.limits(), Monitor: decisions.Observe}
+	dispatcher := dispatch.New(dispatch.Config{Namespace: c.Namespace, Log: log, Metrics: registry, Routing: routing, Limits: c.limits()})
 	defer dispatcher.Close()
 	defer watch(sources, dispatcher)()
 
@@ -72,9 +72,9 @@ func serve(ctx context.Context, c config, listener net.Listener, log hclog.Logge
 	return nil
 }
 
-func newServer(c config, d *dispatch.Dispatcher, sources []discovery.Source, metrics prometheus.Gatherer, log hclog.Logger) *http.Server {
+func newServer(c config, d *dispatch.Dispatcher, sources []discovery.Source, metrics *prometheus.Registry, log hclog.Logger) *http.Server {
 	g := gateway.Config{
-		Dispatcher: d, Metrics: promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}), Settings: c,
+		Dispatcher: d, Metrics: metrics, Settings: c,
 		Timeout: c.Requests.Timeout.Duration, StallTimeout: c.Requests.StallTimeout.Duration,
 		MaxRequestBytes: int(c.Requests.MaxBytes), MaxReadingBytes: int(c.Requests.MaxReadingBytes),
 	}

@@ -22,6 +22,7 @@ const (
 	HeaderRequestID = "X-Request-Id"
 	HeaderPriority  = "Caravan-Priority"
 	HeaderTimeout   = "Caravan-Timeout"
+	HeaderAffinity  = "Caravan-Affinity"
 	HeaderReplica   = "Caravan-Replica"
 	HeaderBatchRows = "Caravan-Batch-Rows"
 )

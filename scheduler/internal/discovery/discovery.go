@@ -17,8 +17,10 @@ import (
 )
 
 const (
-	tag      = "caravan"
-	modelTag = "caravan.model="
+	tag         = "caravan"
+	modelTag    = "caravan.model="
+	pipelineTag = "caravan.pipeline="
+	delayTag    = "caravan.delay="
 
 	// A query blocks for waitTime at most. One that takes queryTimeout has been lost.
 	waitTime     = 30 * time.Second
@@ -34,6 +36,8 @@ const (
 type Instance struct {
 	Namespace, Model     string
 	Addr, AllocID, JobID string
+	// Pipeline and Delay are the values of the tags that say how to route.
+	Pipeline, Delay string
 }
 
 // Source lists replicas.
@@ -95,6 +99,10 @@ func instance(service string, tags []string, host string, port int) Instance {
 	for _, t := range tags {
 		if name, ok := strings.CutPrefix(t, modelTag); ok && strings.TrimSpace(name) != "" {
 			i.Model = strings.TrimSpace(name)
+		} else if value, ok := strings.CutPrefix(t, pipelineTag); ok {
+			i.Pipeline = strings.TrimSpace(value)
+		} else if value, ok := strings.CutPrefix(t, delayTag); ok {
+			i.Delay = strings.TrimSpace(value)
 		}
 	}
 	return i

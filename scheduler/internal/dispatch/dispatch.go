@@ -22,7 +22,8 @@ import (
 
 // Config is what a dispatcher needs.
 type Config struct {
-	Limits model.Limits
+	Limits  model.Limits
+	Routing Routing
 	// Namespace is the one whose models are called by their bare names.
 	Namespace string
 	Log       hclog.Logger
@@ -106,7 +107,9 @@ func (d *Dispatcher) relistLocked() {
 			d.models[k] = m
 		}
 	}
+	tags := d.tagsLocked()
 	for k, m := range d.models {
+		m.route(listed[k], tags)
 		m.list(listed[k])
 	}
 }

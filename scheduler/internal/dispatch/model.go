@@ -31,6 +31,7 @@ type Model struct {
 	links       map[*model.Replica]*link
 	alarm       *alarm.Alarm
 	alarmAt     time.Time
+	tags        *routingTags // that its routing was last set from
 	forget      bool
 	closed      bool
 }

@@ -80,6 +80,9 @@ func (g *gateway) begin(x *exchange, header, reply http.Header) error {
 		return api.Errorf(api.Invalid, "%s: got %.40q, want at most %d printable ASCII characters", api.HeaderRequestID, id, maxIDBytes)
 	}
 
+	if x.request.Affinity = header.Get(api.HeaderAffinity); len(x.request.Affinity) > maxIDBytes {
+		return api.Errorf(api.Invalid, "%s: got %d bytes, want at most %d", api.HeaderAffinity, len(x.request.Affinity), maxIDBytes)
+	}
 	if text := header.Get(api.HeaderPriority); text != "" {
 		if err := x.request.Priority.UnmarshalText([]byte(text)); err != nil {
 			return api.Errorf(api.Invalid, "%s: %w", api.HeaderPriority, err)

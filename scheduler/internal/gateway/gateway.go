@@ -12,6 +12,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"golang.org/x/sync/semaphore"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -23,7 +25,7 @@ import (
 // Config is what a gateway needs.
 type Config struct {
 	Dispatcher *dispatch.Dispatcher
-	Metrics    http.Handler
+	Metrics    *prometheus.Registry
 	// Rolls returns a job's deployments, newest first. It is nil without Nomad.
 	Rolls func(ctx context.Context, namespace, jobID string) ([]api.Roll, error)
 	// Settings is the scheduler's configuration, as /api/v1/config shows it.
@@ -40,6 +42,7 @@ type Config struct {
 type gateway struct {
 	Config
 	reading *semaphore.Weighted
+	calls   calls
 	grpc    *grpc.Server
 	mux     *http.ServeMux
 }
@@ -47,10 +50,11 @@ type gateway struct {
 // New returns the handler for every route. For gRPC its server must speak HTTP/2.
 func New(c Config) http.Handler {
 	g := &gateway{Config: c, reading: semaphore.NewWeighted(int64(c.MaxReadingBytes)), mux: http.NewServeMux()}
+	g.calls = newCalls(c.Metrics)
 	g.grpc = newGRPC(g)
 	g.routeKServe()
 	g.routeControl()
-	g.mux.Handle("GET /metrics", c.Metrics)
+	g.mux.Handle("GET /metrics", promhttp.HandlerFor(c.Metrics, promhttp.HandlerOpts{}))
 	g.mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
 		writeError(w, api.Errorf(api.NotFound, "no route %.200q; see /v2, /api/v1/status and /metrics", r.URL.Path))
 	})
@@ -72,7 +76,7 @@ func (g *gateway) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 
 // handle routes a path, and answers other methods in the protocol's own form.
 func (g *gateway) handle(method, path string, handler http.HandlerFunc) {
-	g.mux.HandleFunc(method+" "+path, handler)
+	g.mux.HandleFunc(method+" "+path, g.calls.timeHTTP(path, handler))
 	g.mux.HandleFunc(path, func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Allow", method)
 		writeJSON(w, http.StatusMethodNotAllowed, api.ErrorBody{Error: "got method " + r.Method + ", want " + method})

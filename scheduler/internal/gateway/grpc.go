@@ -29,7 +29,7 @@ type grpcService struct {
 }
 
 func newGRPC(g *gateway) *grpc.Server {
-	server := grpc.NewServer(grpc.MaxRecvMsgSize(smallBodyBytes))
+	server := grpc.NewServer(grpc.MaxRecvMsgSize(smallBodyBytes), grpc.UnaryInterceptor(g.calls.timeGRPC))
 	pb.RegisterGRPCInferenceServiceServer(server, grpcService{gateway: g})
 	return server
 }

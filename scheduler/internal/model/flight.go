@@ -16,6 +16,7 @@ import (
 type flight struct {
 	id          uint64
 	sent        time.Time
+	started     time.Time // when it had a lane, as far as can be told from here
 	pieces      []piece
 	rows, bytes int
 	alone       bool // nothing else may be sent to the replica meanwhile
@@ -64,12 +65,13 @@ func (m *Model) launch(r *Replica, pieces []piece, alone bool) {
 	}
 
 	m.batches++
-	f := &flight{id: m.batches, sent: m.now, pieces: pieces, rows: rowsIn(pieces), bytes: tensor.TotalBytes(inputs), alone: alone}
+	f := &flight{id: m.batches, sent: m.now, started: m.now, pieces: pieces, rows: rowsIn(pieces), bytes: tensor.TotalBytes(inputs), alone: alone}
 	for _, p := range pieces {
 		p.req.flying++
 		p.req.on, p.req.record.Replica, p.req.record.BatchRows = r, r.allocID(), f.rows
+		m.remember(p.req, r)
 	}
-	r.credits--
+	r.credits, r.lastSent = r.credits-1, m.now
 	r.flights, r.rows, r.lastBatch = append(r.flights, f), r.rows+f.rows, f.id
 	m.send(r, replica.Batch{ID: f.id, Inputs: inputs})
 	m.watchSilence(r)
@@ -89,18 +91,24 @@ func (m *Model) land(now time.Time, r *Replica, result replica.Result) error {
 	f := r.flights[i]
 	r.flights, r.rows = slices.Delete(r.flights, i, i+1), r.rows-f.rows
 	r.batches, r.busy = r.batches+1, r.busy+result.Busy
+	if lanes := r.description.Lanes; len(r.flights) >= lanes {
+		r.flights[lanes-1].started = now
+	}
 
 	err := r.description.CheckOutputs(result.Outputs, f.rows)
 	if result.Failure != "" {
 		err = errors.New(result.Failure)
 	}
 	if err != nil {
+		r.failures++
 		m.ground(f, result.Busy, Failed)
 		m.bisect(now, r, f.pieces, err)
 		return nil
 	}
 	m.ground(f, result.Busy, Served)
 	r.pace.add(now, sample{bytes: f.bytes, busy: result.Busy})
+	r.history.add(now, f, result.Busy, r.description.Lanes)
+	r.failures = 0
 	rest := result.Outputs
 	for i, p := range f.pieces {
 		outputs := rest

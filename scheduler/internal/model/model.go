@@ -13,9 +13,13 @@ import (
 	"slices"
 	"time"
 
+	"github.com/hashicorp/golang-lru/v2/simplelru"
+
 	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/scheduler/batch"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/policy"
+	"github.com/nomad-caravan/caravan/scheduler/pipeline"
 )
 
 // forgetAfter bridges the gap in a rolling update between one replica leaving
@@ -90,6 +94,17 @@ type Model struct {
 	// unready and empty are when the last ready replica, and the very last, went.
 	// Each is zero while there is one.
 	unready, empty time.Time
+	managed        bool
+
+	routing  Routing
+	ready    []pipeline.Candidate
+	decision pipeline.Decision
+	// firstAccepted is the first request in the batch that was last found due.
+	firstAccepted *Request
+	// homes has the replica that last served each affinity key, and homebound the
+	// requests that may be waiting for one.
+	homes     *simplelru.LRU[string, *Replica]
+	homebound []*Request
 
 	actions, spare Actions
 }
@@ -99,7 +114,8 @@ func New(now time.Time, name string, limits Limits) (*Model, error) {
 	queue, err := batch.New(batch.Config{
 		Policy: batch.ByPriority, MaxRequests: limits.MaxRequests, MaxBytes: limits.MaxBytes, Aging: limits.Aging,
 	})
-	return &Model{name: name, limits: limits, queue: queue, requests: map[string]*Request{}, unready: now, empty: now}, err
+	routing := Routing{Pipeline: policy.Builtin().Routing[policy.Default]}
+	return &Model{name: name, limits: limits, routing: routing, queue: queue, requests: map[string]*Request{}, unready: now, empty: now}, err
 }
 
 // Step decides what to do about the events since the last step, and the time.
@@ -156,14 +172,17 @@ func (m *Model) collect() {
 
 // review brings the model up to date with its replicas.
 func (m *Model) review() {
-	ready := false
+	m.ready = m.ready[:0]
 	var newest *Replica
 	for _, r := range m.replicas {
-		ready = ready || r.state == api.Ready
+		if r.state == api.Ready {
+			m.ready = append(m.ready, (*candidate)(r))
+		}
 		if r.expected() && (newest == nil || r.readySince.After(newest.readySince)) {
 			newest = r
 		}
 	}
+	ready := len(m.ready) > 0
 	since(&m.unready, !ready, m.now)
 	since(&m.empty, len(m.replicas) == 0, m.now)
 	if !ready {
@@ -195,10 +214,14 @@ func since(at *time.Time, holds bool, now time.Time) {
 	}
 }
 
+// Manage says whether a template stands behind the model. If so it is never
+// forgotten, and holds its requests until a replica comes or the outer loop gives them up.
+func (m *Model) Manage(managed bool) { m.managed = managed }
+
 // HoldUntil returns when the model stops holding requests for a replica to
 // become ready, or zero if one is.
 func (m *Model) HoldUntil() time.Time {
-	if m.unready.IsZero() {
+	if m.unready.IsZero() || m.managed {
 		return time.Time{}
 	}
 	until := m.unready.Add(m.limits.ReplicaWait)
@@ -224,7 +247,7 @@ func (m *Model) giveUp() {
 	if until := m.HoldUntil(); !until.IsZero() && m.reached(until) {
 		m.abandon(func(*Request) error { return m.Unavailable() })
 	}
-	m.actions.Forget = !m.empty.IsZero() && m.reached(m.empty.Add(forgetAfter))
+	m.actions.Forget = !m.managed && !m.empty.IsZero() && m.reached(m.empty.Add(forgetAfter))
 }
 
 // abandon fails each request that is on no replica, and that reason has an error for.
@@ -271,7 +294,10 @@ func (m *Model) Submit(now time.Time, req *Request) error {
 	if err != nil {
 		return m.refusal(now, req, err)
 	}
-	m.requests[req.ID] = req
+	if m.requests[req.ID] = req; req.Affinity != "" {
+		req.wait.Deadline = now.Add(req.Deadline.Sub(now) / 2) // The other half is for running.
+		m.homebound = append(m.homebound, req)
+	}
 	return nil
 }
 

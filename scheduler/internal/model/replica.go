@@ -31,6 +31,7 @@ type Endpoint struct {
 // Replica is one endpoint, through all of its connections.
 type Replica struct {
 	Endpoint
+	model    *Model
 	unlisted time.Time // zero while it is listed
 
 	state api.ReplicaState
@@ -53,6 +54,15 @@ type Replica struct {
 	reserved         bool // for a retry, during one step
 	hopeful          bool // whether its hint takes requests that may just finish in time
 	accepts          func(batch.Request) bool
+
+	// filtered says that the pipeline last removed it, and passed that it is out
+	// of the running for the batch in hand.
+	filtered, passed bool
+
+	history  history
+	card     Card
+	lastSent time.Time
+	failures int // since it last served a batch
 
 	pace    pace
 	batches int
@@ -104,7 +114,7 @@ func (m *Model) List(now time.Time, endpoints []Endpoint) {
 	for _, e := range endpoints {
 		if fresh[e] {
 			delete(fresh, e)
-			r := &Replica{Endpoint: e, state: api.Connecting}
+			r := &Replica{Endpoint: e, model: m, state: api.Connecting}
 			r.accepts = func(queued batch.Request) bool { return m.accepts(r, queued) }
 			m.replicas, m.actions.Dial, m.changed = append(m.replicas, r), append(m.actions.Dial, r), true
 		}

@@ -13,6 +13,7 @@ import (
 	"github.com/nomad-caravan/caravan/internal/tensor"
 	"github.com/nomad-caravan/caravan/scheduler/batch"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/delay"
 )
 
 // Request is an inference request. The model owns it from [Model.Submit] until
@@ -25,6 +26,8 @@ type Request struct {
 	Inputs []tensor.Tensor
 	// Outputs names those that are wanted, or is empty for all.
 	Outputs []string
+	// Affinity, unless empty, is the same among requests that use the same data.
+	Affinity string
 	// Bytes is the memory that the inputs keep alive.
 	Bytes int
 	// Done is for the outer loop, which tells the client through it.
@@ -42,6 +45,11 @@ type Request struct {
 	on     *Replica
 	// suspect says that a replica has been lost under it.
 	suspect bool
+	// wait is its wait for the replica that holds its data, and roams says that it is over.
+	wait  delay.Work
+	roams bool
+	// held says that the monitor has been told that no replica passed the filters.
+	held bool
 
 	answers      []answer
 	answeredRows int

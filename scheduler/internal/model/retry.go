@@ -57,6 +57,7 @@ func (m *Model) lose(now time.Time, r *Replica, why error, proven bool) {
 		return
 	}
 
+	r.failures++
 	first := pieces[0].req
 	alone := !slices.ContainsFunc(pieces, func(p piece) bool { return p.req != first })
 	elsewhere := slices.ContainsFunc(m.replicas, func(other *Replica) bool { return other.state == api.Ready && first.fits(other) })
@@ -95,6 +96,7 @@ func (m *Model) routeRetries() {
 			i++
 		default:
 			r.reserved = t.lostOn != nil
+			m.publish(t.pieces[0].req, r)
 			m.launch(r, t.pieces, r.reserved)
 			m.retries = slices.Delete(m.retries, i, i+1)
 		}
@@ -102,19 +104,19 @@ func (m *Model) routeRetries() {
 }
 
 func (m *Model) replicaFor(t retry) *Replica {
-	var candidates []*Replica
-	for _, r := range m.replicas {
-		if r.state == api.Ready && !r.reserved && t.pieces[0].req.canGoTo(r) {
-			candidates = append(candidates, r)
-		}
-	}
-	if len(candidates) > 1 {
-		candidates = slices.DeleteFunc(candidates, func(r *Replica) bool { return r == t.lostOn })
-	}
-	if len(candidates) == 0 {
+	req := t.pieces[0].req
+	able := func(r *Replica) bool { return !r.reserved && req.canGoTo(r) }
+	if req.ended || !slices.ContainsFunc(m.replicas, func(r *Replica) bool { return r.state == api.Ready && able(r) }) || !m.rank(req, m.ready) {
 		return nil
 	}
-	return choose(candidates)
+	r := m.best(m.ready, able, func(r *Replica) bool { return r != t.lostOn })
+	if r == nil && t.lostOn != nil && t.lostOn.state == api.Ready && !t.lostOn.filtered && able(t.lostOn) {
+		return t.lostOn
+	}
+	if r == nil {
+		m.hold(req)
+	}
+	return r
 }
 
 // halves divides a retry between its pieces, or else divides its one piece.

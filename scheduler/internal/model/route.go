@@ -1,22 +1,11 @@
 package model
 
 import (
-	"cmp"
-	"slices"
 	"time"
 
 	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/scheduler/batch"
-	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 )
-
-// choose routes a batch: to the replica with the fewest rows in flight for each
-// of its lanes, and of those, the one that has gone longest without a batch.
-func choose(candidates []*Replica) *Replica {
-	return slices.MinFunc(candidates, func(a, b *Replica) int {
-		return cmp.Or(cmp.Compare(a.rows*b.description.Lanes, b.rows*a.description.Lanes), cmp.Compare(a.lastBatch, b.lastBatch))
-	})
-}
 
 // route spends credits on the batches that are due, and then answers for the rest.
 func (m *Model) route() {
@@ -25,6 +14,10 @@ func (m *Model) route() {
 	}
 	m.routeRetries()
 	for m.routeNext() {
+	}
+	if m.release() {
+		for m.routeNext() {
+		}
 	}
 	for _, r := range m.replicas {
 		for ; r.recalls > 0; r.recalls-- {
@@ -35,37 +28,54 @@ func (m *Model) route() {
 	}
 }
 
+// routeNext asks the pipeline about every ready replica, with room or without, so
+// that a step can have a batch wait for a quick one and not run on a slow one.
 func (m *Model) routeNext() bool {
-	if m.queue.Stats().Size == 0 {
+	head := m.head()
+	if head == nil {
 		return false
 	}
-	candidates := make([]*Replica, 0, 8)
-	for _, r := range m.replicas {
-		if r.state != api.Ready || r.reserved || r.wanted || !m.hasRoom(r) {
-			continue
-		}
-		if m.batchDue(r) && m.hasCredit(r) {
-			candidates = append(candidates, r)
-		}
+	if !m.rank(head, m.ready) {
+		return true
 	}
-	if len(candidates) == 0 {
+	r := m.best(m.ready, func(r *Replica) bool { return r.credits > 0 && m.isOpen(r) }, m.batchDue)
+	if r == nil {
+		m.hold(head)
 		return false
 	}
-	r := choose(candidates)
 	parts := m.queue.Next(m.now, r.hint())
 	pieces := make([]piece, len(parts))
 	for i, part := range parts {
 		pieces[i] = m.requests[part.ID].take(part)
 	}
+	m.publish(pieces[0].req, r)
 	m.launch(r, pieces, false)
 	return true
 }
+
+// head returns the first request that some replica could be sent now, or nil. It
+// also asks for a credit wherever the lack of one is all that stands in the way.
+func (m *Model) head() (head *Request) {
+	if m.queue.Stats().Size == 0 {
+		return nil
+	}
+	for _, c := range m.ready {
+		r := (*Replica)(c.(*candidate))
+		if (head == nil || r.credits == 0) && m.isOpen(r) && m.batchDue(r) && m.hasCredit(r) {
+			head = m.firstAccepted
+		}
+	}
+	return head
+}
+
+func (m *Model) isOpen(r *Replica) bool { return !r.reserved && !r.wanted && m.hasRoom(r) }
 
 // batchDue looks first among the requests that r is sure to answer in time.
 // Under overload the oldest are always just about to expire, and to run those
 // would waste every batch. They get their chance if the lane would else be idle.
 func (m *Model) batchDue(r *Replica) bool {
 	due := func() bool {
+		m.firstAccepted = nil
 		at, ok := m.queue.Due(m.now, r.hint())
 		return ok && m.reached(at)
 	}
@@ -113,7 +123,13 @@ func (m *Model) accepts(r *Replica, queued batch.Request) bool {
 	req := m.requests[queued.ID]
 	// The rest of a split request stays out of other batches until it is cleared.
 	onTrial := req.suspect && req.answeredRows+req.unsentRows < req.rows
-	return !onTrial && req.canGoTo(r) && m.inTime(r, req)
+	if home := m.home(req); onTrial || home != nil && home != r || !req.canGoTo(r) || !m.inTime(r, req) {
+		return false
+	}
+	if m.firstAccepted == nil {
+		m.firstAccepted = req
+	}
+	return true
 }
 
 func (req *Request) canGoTo(r *Replica) bool { return (req.flying == 0 || req.on == r) && req.fits(r) }

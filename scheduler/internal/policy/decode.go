@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"regexp"
 	"slices"
 	"time"
@@ -20,9 +21,17 @@ var Block = hcl.BlockHeaderSchema{Type: "pipeline", LabelNames: []string{"purpos
 // A name goes into service tags, metrics and MQTT topics.
 var validName = regexp.MustCompile(`^[\w-]{1,64}$`)
 
-// Decode adds the pipelines of a config file, which may replace those that are
-// built in, and may use the custom steps. An error starts with its file and line.
-func (s Set) Decode(blocks hcl.Blocks, custom []pipeline.Definition) error {
+// Decode returns the built-in pipelines with those of a config file, which may
+// replace them and may use the custom steps. An error starts with its file and line.
+func Decode(blocks hcl.Blocks, custom []pipeline.Definition) (*Set, error) {
+	if len(blocks) == 0 {
+		return Builtin(), nil
+	}
+	s := &Set{Routing: maps.Clone(Builtin().Routing), Placement: maps.Clone(Builtin().Placement)}
+	return s, s.add(blocks, custom)
+}
+
+func (s *Set) add(blocks hcl.Blocks, custom []pipeline.Definition) error {
 	seen := map[[2]string]hcl.Range{}
 	for _, block := range blocks {
 		purpose, name := block.Labels[0], block.Labels[1]

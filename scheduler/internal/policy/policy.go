@@ -31,7 +31,7 @@ func (p Pipelines) Get(name string) (*pipeline.Pipeline, error) {
 	return nil, fmt.Errorf("got pipeline %.60q, want one of %q", name, slices.Sorted(maps.Keys(p)))
 }
 
-// Set is every pipeline that a scheduler has.
+// Set is every pipeline that a scheduler has. It never changes.
 type Set struct {
 	Routing   Pipelines `json:"routing"`
 	Placement Pipelines `json:"placement"`
@@ -40,20 +40,18 @@ type Set struct {
 //go:embed builtin.hcl
 var builtinHCL []byte
 
-var builtin = sync.OnceValue(func() Set {
+var builtin = sync.OnceValue(func() *Set {
 	file, _ := hclsyntax.ParseConfig(builtinHCL, "builtin.hcl", hcl.InitialPos)
 	content, _ := file.Body.Content(&hcl.BodySchema{Blocks: []hcl.BlockHeaderSchema{Block}})
-	set := Set{Routing: Pipelines{}, Placement: Pipelines{}}
-	if err := set.Decode(content.Blocks, nil); err != nil {
+	set := &Set{Routing: Pipelines{}, Placement: Pipelines{}}
+	if err := set.add(content.Blocks, nil); err != nil {
 		panic(err)
 	}
 	return set
 })
 
 // Builtin returns the pipelines that need no config.
-func Builtin() Set {
-	return Set{Routing: maps.Clone(builtin().Routing), Placement: maps.Clone(builtin().Placement)}
-}
+func Builtin() *Set { return builtin() }
 
 // MarshalJSON gives the pipelines' names.
 func (p Pipelines) MarshalJSON() ([]byte, error) { return json.Marshal(slices.Sorted(maps.Keys(p))) }

@@ -1,0 +1,78 @@
+package dispatch
+
+import (
+	"cmp"
+	"fmt"
+	"strconv"
+	"time"
+
+	"github.com/nomad-caravan/caravan/scheduler/internal/delay"
+	"github.com/nomad-caravan/caravan/scheduler/internal/model"
+	"github.com/nomad-caravan/caravan/scheduler/internal/policy"
+	"github.com/nomad-caravan/caravan/scheduler/pipeline"
+)
+
+// Routing is what a model's service tags choose from.
+type Routing struct {
+	Pipelines policy.Pipelines
+	Delay     delay.Limits
+	Monitor   func(*pipeline.Decision)
+}
+
+// routingTags is the values of caravan.pipeline and caravan.delay.
+type routingTags struct{ pipeline, delay string }
+
+func (d *Dispatcher) tagsLocked() map[model.Endpoint]routingTags {
+	tags := map[model.Endpoint]routingTags{}
+	for _, source := range d.sources {
+		for _, i := range source.instances {
+			tags[model.Endpoint{Addr: i.Addr, AllocID: i.AllocID, JobID: i.JobID}] = routingTags{i.Pipeline, i.Delay}
+		}
+	}
+	return tags
+}
+
+// route follows the tags of the model's replicas. While they disagree, as in a
+// roll, the model keeps its routing, so that a mistake in a canary harms nobody.
+func (m *Model) route(endpoints []model.Endpoint, tags map[model.Endpoint]routingTags) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, e := range endpoints {
+		if m.tags != nil && tags[e] == *m.tags {
+			return
+		}
+	}
+	if len(endpoints) == 0 {
+		return
+	}
+	m.tags = new(tags[endpoints[0]])
+	routing, err := m.d.config.Routing.choose(*m.tags)
+	if err != nil {
+		m.d.config.Log.Error("a model's requests will be refused", "model", m.name, "error", err)
+		// The pipeline that was meant may have filters, and those fail closed.
+		routing.Pipeline, _ = pipeline.New("invalid", pipeline.Stage{Name: "tags", Role: pipeline.Filter, Step: func(*pipeline.Call) error { return err }})
+	}
+	m.state.Route(routing)
+}
+
+func (r Routing) choose(tags routingTags) (routing model.Routing, err error) {
+	routing = model.Routing{Clock: time.Now, Monitor: r.Monitor}
+	if routing.Pipeline, err = r.Pipelines.Get(tags.pipeline); err != nil {
+		return routing, fmt.Errorf("service tag caravan.pipeline: %w", err)
+	}
+	waits, err := strconv.ParseBool(cmp.Or(tags.delay, "true"))
+	if err != nil {
+		return routing, fmt.Errorf("service tag caravan.delay: got %.40q, want true or false", tags.delay)
+	}
+	if waits {
+		routing.Delay = r.Delay
+	}
+	return routing, nil
+}
+
+// ReportCards gives every model the load of GPUs, by UUID.
+func (d *Dispatcher) ReportCards(byUUID map[string]model.Card) {
+	for _, m := range d.sorted() {
+		m.update(func(time.Time) { m.state.Cards(byUUID) })
+	}
+}
