@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -54,7 +55,7 @@ func TestMain(m *testing.M) {
 	if os.Args[0] == "caravan" {
 		root := &cobra.Command{SilenceUsage: true}
 		root.AddCommand(Commands()...)
-		ctx, _ := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM) //nolint:govet // The process ends next.
+		ctx, _ := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 		if root.ExecuteContext(ctx) != nil {
 			os.Exit(1)
 		}
@@ -199,6 +200,13 @@ func (f *fixture) processes() []int {
 	pids, err := proctree.Marked(newHandle(f.config).Mark)
 	must(f.t, err)
 	return pids
+}
+
+func (f *fixture) named(name string) []int {
+	return slices.DeleteFunc(f.processes(), func(pid int) bool {
+		comm, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", pid))
+		return string(comm) != name+"\n"
+	})
 }
 
 func (f *fixture) path(name string) string { return filepath.Join(taskFolder(f.config), name) }

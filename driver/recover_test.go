@@ -75,7 +75,7 @@ func TestKilledSupervisorLeavesNoProcess(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, nil).start()
 	must(t, f.batch(breed))
-	eventually(t, "a child and a grandchild", func() bool { return len(f.processes()) == 3 })
+	eventually(t, "a child, a grandchild and a standby", func() bool { return len(f.processes()) == 4 })
 	must(t, syscall.Kill(f.supervisorPID(), syscall.SIGKILL))
 	wantText(t, f.wait().GetErr(), "supervisor is gone")
 	if left := f.processes(); len(left) > 0 {

@@ -31,8 +31,10 @@ func TestBadTasksFailWithoutARestart(t *testing.T) {
 		want    []string
 	}{
 		"compile error": {
-			prepare: func(f *fixture) { f.write("local/puppet.cu", "#include <caravan.h>\nint x = nowhere;\nCARAVAN_KERNEL(k);\n") },
-			want:    []string{"puppet.cu:2", "nowhere"},
+			prepare: func(f *fixture) {
+				f.write("local/puppet.cu", "#include <caravan.h>\nint x = nowhere;\nCARAVAN_KERNEL(k);\n")
+			},
+			want: []string{"puppet.cu:2", "nowhere"},
 		},
 		"missing source": {config: source("local/none.cu"), want: []string{"kernel.source", "none.cu"}},
 		"dot dot":        {config: source("../../other/t/secrets/a.cu"), want: []string{`kernel.source: "../../other/t/secrets/a.cu" is refused`}},

@@ -81,9 +81,9 @@ func TestRestartKeepsCountersAndLosesNothing(t *testing.T) { // K4
 	}
 
 	f.signal("SIGTSTP")
-	eventually(t, "the port to close", func() bool { return !f.listens() })
-	if left := f.processes(); len(left) > 0 || f.status().State != lifecycle.Stopped {
-		t.Errorf("got processes %v in state %s, want none in stopped", left, f.status().State)
+	eventually(t, "the port to close and the processes to end", func() bool { return !f.listens() && len(f.processes()) == 0 })
+	if got := f.status().State; got != lifecycle.Stopped {
+		t.Errorf("got %s, want stopped", got)
 	}
 	f.signal("SIGHUP")
 	f.awaitStarts(3)
@@ -94,20 +94,32 @@ func TestCrashTakesTheWholeTreeAndIsRestartedInPlace(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, tree{"hook": []any{hook("failure", `echo "$CARAVAN_CAUSE: $CARAVAN_LAST_ERROR"`)}}).start()
 	must(t, f.batch(breed))
-	eventually(t, "a child and a grandchild", func() bool { return len(f.processes()) == 3 })
-	old := f.processes()
+	eventually(t, "a child, a grandchild and a standby", func() bool { return len(f.processes()) == 4 && len(f.named("caravan-standby")) == 1 })
+	old, standby := f.processes(), f.named("caravan-standby")[0]
 	if f.batch(crash) == nil {
 		t.Fatal("a batch that crashed the kernel succeeded")
 	}
 	f.awaitStarts(2)
-	if now := f.processes(); len(now) != 1 || slices.Contains(old, now[0]) {
-		t.Errorf("got processes %v after %v, want one new worker", now, old)
+	left := slices.DeleteFunc(f.processes(), func(pid int) bool { return !slices.Contains(old, pid) })
+	if !slices.Equal(left, []int{standby}) || f.status().WorkerPID != standby {
+		t.Errorf("got %v left of %v, want only the standby %d, as the worker", left, old, standby)
 	}
 	must(t, f.batch(echo))
 	f.stdout.await(t, "crash: the worker died of SIGSEGV")
 	if s := f.status(); s.BatchesDone != 2 || s.BatchesFailed != 1 || s.BatchesInFlight != 0 {
 		t.Errorf("got %+v, want 2 batches done and 1 failed", s)
 	}
+}
+
+func TestDeadStandbyCostsNoRestart(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, tree{"restart_delays": []any{"0s"}}).start()
+	eventually(t, "a standby", func() bool { return len(f.named("caravan-standby")) == 1 })
+	standby := f.named("caravan-standby")[0]
+	must(t, syscall.Kill(standby, syscall.SIGKILL))
+	eventually(t, "its end", func() bool { return syscall.Kill(standby, 0) != nil })
+	f.signal("SIGKILL")
+	f.awaitStarts(2)
 }
 
 func TestOneStuckLaneIsHungWhileTheOtherWorks(t *testing.T) {

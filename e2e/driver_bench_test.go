@@ -14,9 +14,12 @@ import (
 	"github.com/nomad-caravan/caravan/e2e/internal/cluster"
 )
 
+// settle lets what follows one restart end before the next is timed.
+const settle = time.Second
+
 // BenchmarkRestart kills two replicas' workers in turn. One is restarted in
 // place, and the other by Nomad with no delay. It also reads what a supervisor
-// costs, and what it and its worker use when idle.
+// costs, and what a replica uses when idle.
 func BenchmarkRestart(b *testing.B) {
 	c := cluster.Start(b, cluster.Options{NoDevice: true})
 	s := c.StartScheduler(b)
@@ -33,12 +36,12 @@ func BenchmarkRestart(b *testing.B) {
 	b.ReportMetric(nomads.Seconds()*1000/float64(b.N), "by-nomad-ms")
 	b.ReportMetric(float64(ours)/float64(nomads), "in-place/by-nomad")
 
-	supervisor, worker := processOf(b, c, "supervisor", inPlace), processOf(b, c, "worker", inPlace)
-	b.ReportMetric(float64(statOf(b, supervisor).ResidentMemory())/1e6, "supervisor-MB")
+	time.Sleep(settle)
 	const idle = 10 * time.Second
-	before := statOf(b, supervisor).CPUTime() + statOf(b, worker).CPUTime()
+	before := cpuSeconds(b, c, inPlace)
 	time.Sleep(idle)
-	b.ReportMetric(100*(statOf(b, supervisor).CPUTime()+statOf(b, worker).CPUTime()-before)/idle.Seconds(), "idle-%core")
+	b.ReportMetric(100*(cpuSeconds(b, c, inPlace)-before)/idle.Seconds(), "idle-%core")
+	b.ReportMetric(float64(statsOf(b, c, inPlace, "supervisor")[0].ResidentMemory())/1e6, "supervisor-MB")
 }
 
 // timeRestart returns how long after a kill the replica says that it is ready again.
@@ -50,7 +53,8 @@ func timeRestart(b *testing.B, c *cluster.Cluster, s *cluster.Scheduler, alloc *
 	port := alloc.AllocatedResources.Shared.Ports[0]
 	url := fmt.Sprintf("http://%s:%d/ready", port.HostIP, port.Value)
 	client := &http.Client{Timeout: cluster.Patience, Transport: &http.Transport{DisableKeepAlives: true}}
-	worker := processOf(b, c, "worker", alloc)
+	worker := kernelStatuses(b, c, alloc.ID)[0].WorkerPID
+	time.Sleep(settle)
 
 	start := time.Now()
 	if err := syscall.Kill(worker, syscall.SIGKILL); err != nil {
@@ -70,22 +74,27 @@ func timeRestart(b *testing.B, c *cluster.Cluster, s *cluster.Scheduler, alloc *
 	return 0
 }
 
-func processOf(b *testing.B, c *cluster.Cluster, role string, alloc *api.Allocation) int {
-	pids := c.PIDs(b, func(args []string) bool { return slices.Equal(args, []string{"caravan", role, alloc.ID, "t"}) })
-	if len(pids) != 1 {
-		b.Fatalf("got %v as the %s of %s, want one process", pids, role, alloc.JobID)
+func cpuSeconds(b *testing.B, c *cluster.Cluster, alloc *api.Allocation) (seconds float64) {
+	for _, stat := range slices.Concat(statsOf(b, c, alloc, "supervisor"), statsOf(b, c, alloc, "worker")) {
+		seconds += stat.CPUTime()
 	}
-	return pids[0]
+	return seconds
 }
 
-func statOf(b *testing.B, pid int) procfs.ProcStat {
-	proc, err := procfs.NewProc(pid)
-	if err != nil {
-		b.Fatal(err)
+func statsOf(b *testing.B, c *cluster.Cluster, alloc *api.Allocation, role string) (stats []procfs.ProcStat) {
+	for _, pid := range c.PIDs(b, func(args []string) bool { return slices.Equal(args, []string{"caravan", role, alloc.ID, "t"}) }) {
+		proc, err := procfs.NewProc(pid)
+		if err != nil {
+			b.Fatal(err)
+		}
+		stat, err := proc.Stat()
+		if err != nil {
+			b.Fatal(err)
+		}
+		stats = append(stats, stat)
 	}
-	stat, err := proc.Stat()
-	if err != nil {
-		b.Fatal(err)
+	if len(stats) == 0 {
+		b.Fatalf("%s has no %s", alloc.JobID, role)
 	}
-	return stat
+	return stats
 }

@@ -111,7 +111,7 @@ hook {
 			killDriver(t, c)
 			c.WriteFile(t, "go", nil)
 			first := job.WaitAllocs(t, "running", 2)
-			cluster.Wait(t, "two workers", func() error { return cluster.Want(len(processesOf(t, c, "worker")), 2) })
+			cluster.Wait(t, "two workers and their standbys", func() error { return cluster.Want(len(processesOf(t, c, "worker")), 4) })
 			workers := processesOf(t, c, "worker")
 			s.WaitReady(t, "steady")
 			load := startEchoLoad(t, s, "steady")
@@ -136,8 +136,10 @@ hook {
 					t.Errorf("got %d restarts and logs %q, want none and one prestart", restarts, logs)
 				}
 			}
-			// The supervisors' own file is gone by now.
-			cluster.Output(t, c.Caravan(t, "kernel", "restart", "steady"))
+			// The supervisors' own file is gone by now, and the first restart only uses up a standby.
+			for range 2 {
+				cluster.Output(t, c.Caravan(t, "kernel", "restart", "steady"))
+			}
 
 			spec.task = `env { VERSION = "2" }`
 			spec.run(t, c)

@@ -231,7 +231,7 @@ hook {
 		if err != nil || usage.Tasks["t"] == nil {
 			return fmt.Errorf("none yet: %w", err)
 		}
-		return cluster.Want(usage.Tasks["t"].ResourceUsage.MemoryStats.RSS > 1<<20 && len(usage.Tasks["t"].Pids) == 2, true)
+		return cluster.Want(usage.Tasks["t"].ResourceUsage.MemoryStats.RSS > 1<<20 && len(usage.Tasks["t"].Pids) > 1, true)
 	})
 
 	cluster.Output(t, c.Nomad(t, "alloc", "signal", "-s", "SIGKILL", alloc.ID))

@@ -14,25 +14,30 @@ type Config struct {
 	// HangTimeout bounds one batch, and the silence of a worker.
 	HangTimeout time.Duration `config:"hang_timeout" default:"30s"`
 	// RestartDelays has one entry for each restart in place that may follow the
-	// last served batch. If nil, it is [DefaultRestartDelays].
+	// last served batch. Nil, unlike empty, means the default.
 	RestartDelays []time.Duration `config:"restart_delays"`
 	Hooks         []Hook          `config:"hook"`
 }
 
-// DefaultRestartDelays outlast two poisonous requests in a row, each of which
-// crashes a worker twice: in its batch, and alone.
-var DefaultRestartDelays = []time.Duration{0, time.Second, 2 * time.Second, 4 * time.Second}
+// Delays returns the restart delays. The default ones outlast two poisonous
+// requests in a row, each of which crashes a worker twice: in its batch, and alone.
+func (c Config) Delays() []time.Duration {
+	if c.RestartDelays == nil {
+		return []time.Duration{0, time.Second, 2 * time.Second, 4 * time.Second}
+	}
+	return c.RestartDelays
+}
 
-// MinHangTimeout keeps a busy node's pauses from passing for a hang.
-const MinHangTimeout = 100 * time.Millisecond
+// minHangTimeout keeps a busy node's pauses from passing for a hang.
+const minHangTimeout = 100 * time.Millisecond
 
 // Validate names the first key that holds a value it does not accept.
 func (c Config) Validate() error {
 	switch {
 	case c.ReadyTimeout <= 0:
 		return fmt.Errorf("ready_timeout: got %v, want more than 0s", c.ReadyTimeout)
-	case c.HangTimeout < MinHangTimeout:
-		return fmt.Errorf("hang_timeout: got %v, want %v or more", c.HangTimeout, MinHangTimeout)
+	case c.HangTimeout < minHangTimeout:
+		return fmt.Errorf("hang_timeout: got %v, want %v or more", c.HangTimeout, minHangTimeout)
 	case slices.ContainsFunc(c.RestartDelays, func(d time.Duration) bool { return d < 0 }):
 		return fmt.Errorf("restart_delays: got %v, want each to be 0s or more", c.RestartDelays)
 	}

@@ -82,9 +82,6 @@ type Machine struct {
 
 // New returns a machine that is ready to run.
 func New(config Config, runtime Runtime) *Machine {
-	if config.RestartDelays == nil {
-		config.RestartDelays = DefaultRestartDelays
-	}
 	m := &Machine{
 		config:     config,
 		runtime:    runtime,
@@ -128,14 +125,14 @@ func (m *Machine) backOff(failure *Failure, failures int) bool {
 	if order == CauseStop || !failure.restartable() {
 		return false
 	}
-	if failures == len(m.config.RestartDelays) {
+	if failures == len(m.config.Delays()) {
 		if failures > 0 {
 			failure.Message = fmt.Sprintf("%s (after %d restarts in place with no batch served)", failure.Message, failures)
 		}
 		return false
 	}
 	select {
-	case <-time.After(m.config.RestartDelays[failures]):
+	case <-time.After(m.config.Delays()[failures]):
 	case <-ordered.Done():
 	}
 	return true

@@ -4,12 +4,19 @@ package proctree
 import (
 	"context"
 	"fmt"
+	"os"
 	"slices"
 	"syscall"
 	"time"
 
 	"github.com/prometheus/procfs"
 )
+
+// Rename names this process, in up to 15 bytes, for top and the kernel's log.
+// They would call one that was started through /proc/self/exe "exe".
+func Rename(name string) {
+	_ = os.WriteFile("/proc/self/comm", []byte(name), 0) // It is only a label.
+}
 
 // Tree returns a process and its descendants, less the spared and theirs.
 func Tree(root int, spared ...int) ([]procfs.ProcStat, error) {

@@ -7,7 +7,10 @@ import (
 	"maps"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"slices"
+	"strconv"
+	"strings"
 	"sync"
 	"syscall"
 
@@ -39,15 +42,14 @@ func NewReaper() (*Reaper, error) {
 	return r, nil
 }
 
-// reap reports whether any child is left.
-func (r *Reaper) reap() bool {
+func (r *Reaper) reap() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for {
 		var status syscall.WaitStatus
-		pid, err := syscall.Wait4(-1, &status, syscall.WNOHANG, nil)
+		pid, _ := syscall.Wait4(-1, &status, syscall.WNOHANG, nil)
 		if pid <= 0 {
-			return err == nil
+			return
 		}
 		if p := r.children[pid]; p != nil {
 			delete(r.children, pid)
@@ -82,14 +84,15 @@ func (r *Reaper) Close() {
 // KillOrphans kills every descendant that no live [Process] is the root of.
 func (r *Reaper) KillOrphans(ctx context.Context) error {
 	return KillAll(ctx, func() ([]int, error) {
-		if !r.reap() {
-			return nil, nil
-		}
+		r.reap()
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		var spared []int
 		if !r.closed {
 			spared = slices.Collect(maps.Keys(r.children))
+		}
+		if onlyChildren(spared) {
+			return nil, nil
 		}
 		tree, err := Tree(os.Getpid(), spared...)
 		var pids []int
@@ -100,6 +103,24 @@ func (r *Reaper) KillOrphans(ctx context.Context) error {
 		}
 		return pids, err
 	})
+}
+
+// onlyChildren reports whether this process surely has no children but these. It
+// saves a restart from reading every process of the node.
+func onlyChildren(known []int) bool {
+	lists, _ := filepath.Glob("/proc/self/task/*/children") // Not every kernel has them.
+	for _, list := range lists {
+		children, err := os.ReadFile(list)
+		if err != nil {
+			return false
+		}
+		for child := range strings.FieldsSeq(string(children)) {
+			if pid, _ := strconv.Atoi(child); !slices.Contains(known, pid) {
+				return false
+			}
+		}
+	}
+	return len(lists) > 0
 }
 
 // Process is a child of a [Reaper].

@@ -42,42 +42,45 @@ type workerProcess struct {
 	killed   atomic.Pointer[lifecycle.Failure]
 }
 
-func (s *supervisor) Launch() (lifecycle.Worker, *lifecycle.Failure) {
-	if s.last != nil {
-		s.last.Close()
-		s.last = nil
-	}
-	if err := s.listen(); err != nil {
-		return nil, failureOf(err)
-	}
+// spawn starts a worker, which does nothing until [workerProcess.begin].
+func (s *supervisor) spawn(listener *os.File) (*workerProcess, *lifecycle.Failure) {
 	counts, page, err := meter.New()
 	if err != nil {
 		return nil, failureOf(err)
 	}
 	defer page.Close()
-	w := &workerProcess{
-		Meter: counts, supervisor: s, oomKills: s.spec.Cgroup.OOMKills(),
-		ready: make(chan struct{}), drained: make(chan struct{}), heard: make(chan struct{}),
-	}
-	s.last = w
-
-	var theirs *os.File
-	if w.control, theirs, err = socketPair(); err != nil {
+	ours, theirs, err := socketPair()
+	if err != nil {
+		counts.Close()
 		return nil, failureOf(err)
 	}
 	defer theirs.Close()
+	w := &workerProcess{
+		Meter: counts, supervisor: s, control: ours,
+		ready: make(chan struct{}), drained: make(chan struct{}), heard: make(chan struct{}),
+	}
 	var failure *lifecycle.Failure
 	w.Process, failure = s.startLogged(sandbox.Command{
 		Path:  sandbox.Self,
 		Args:  []string{"caravan", worker.Command, s.spec.Worker.Description.AllocID, s.spec.Worker.Description.Task},
-		Files: []*os.File{theirs, s.listener, page},
+		Files: []*os.File{theirs, listener, page},
 	})
 	if failure != nil {
-		w.control.Close()
+		w.close()
 		return nil, failure
 	}
-	go w.listen()
 	return w, nil
+}
+
+// begin has the worker load and serve, and calls ready when it does.
+func (w *workerProcess) begin(ready func()) {
+	w.oomKills = w.supervisor.spec.Cgroup.OOMKills()
+	go w.listen(ready)
+}
+
+func (w *workerProcess) close() {
+	w.control.Close()
+	w.Meter.Close()
 }
 
 func socketPair() (ours *net.UnixConn, theirs *os.File, err error) {
@@ -99,10 +102,14 @@ func (w *workerProcess) send(v any) {
 	_ = json.NewEncoder(w.control).Encode(v) // A worker that cannot be told has exited, which Wait explains.
 }
 
-func (w *workerProcess) listen() {
+func (w *workerProcess) listen(onReady func()) {
 	defer close(w.heard)
 	w.send(w.supervisor.spec.Worker)
-	ready, drained := sync.OnceFunc(func() { close(w.ready) }), sync.OnceFunc(func() { close(w.drained) })
+	ready := sync.OnceFunc(func() {
+		close(w.ready)
+		onReady()
+	})
+	drained := sync.OnceFunc(func() { close(w.drained) })
 	for reports := json.NewDecoder(io.LimitReader(w.control, maxReportBytes)); ; {
 		var report worker.Report
 		switch err := reports.Decode(&report); {
@@ -139,7 +146,6 @@ func (w *workerProcess) Wait() *lifecycle.Failure {
 	// A child of the worker may hold its end open.
 	_ = w.control.CloseRead()
 	<-w.heard
-	w.control.Close()
 
 	failure := w.supervisor.explain("the worker", status, w.oomKills)
 	asked := syscall.Signal(w.finished.Load())

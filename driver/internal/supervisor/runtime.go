@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net"
 	"os"
 	"slices"
 	"syscall"
@@ -18,7 +17,7 @@ import (
 	"github.com/nomad-caravan/caravan/driver/internal/sandbox"
 )
 
-// This file and turns.go make the supervisor a [lifecycle.Runtime].
+// This file, launch.go and turns.go make the supervisor a [lifecycle.Runtime].
 
 // sweepTimeout allows for a GPU's driver, which frees memory as a process dies.
 const sweepTimeout = 30 * time.Second
@@ -84,26 +83,4 @@ func (s *supervisor) Sweep() error {
 	ctx, cancel := context.WithTimeout(context.Background(), sweepTimeout)
 	defer cancel()
 	return s.reaper.KillOrphans(ctx)
-}
-
-// listen opens the task's port, unless it is open. It stays so between workers,
-// and connections wait in it for the next one.
-func (s *supervisor) listen() (err error) {
-	if s.listener != nil {
-		return nil
-	}
-	var listener net.Listener
-	s.sandbox.Do(func() { listener, err = net.Listen("tcp", s.spec.Address) })
-	if err != nil {
-		return err
-	}
-	defer listener.Close()
-	s.listener, err = listener.(*net.TCPListener).File()
-	return err
-}
-
-// Rest closes the port, so that callers are refused and do not wait.
-func (s *supervisor) Rest() {
-	s.listener.Close()
-	s.listener = nil
 }

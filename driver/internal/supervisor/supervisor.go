@@ -67,9 +67,7 @@ type supervisor struct {
 	sandbox        *sandbox.Sandbox
 	stdout, stderr *logRelay
 
-	// Only the machine's goroutine uses these.
-	listener *os.File
-	last     *workerProcess
+	workers workers
 }
 
 // The descriptors that a supervisor starts with.
@@ -125,6 +123,7 @@ func (s *supervisor) inherit() (*net.UnixListener, error) {
 
 // prepare sets up what every process of the task inherits.
 func (s *supervisor) prepare() (err error) {
+	proctree.Rename("caravan-super")
 	// The agent is usually exempt from the OOM killer, and its tasks must not be.
 	// This fails only for lowering the score without privilege, which is safe.
 	_ = os.WriteFile("/proc/self/oom_score_adj", []byte(strconv.FormatInt(s.spec.OOMScoreAdj, 10)), 0)

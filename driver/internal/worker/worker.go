@@ -16,6 +16,7 @@ import (
 
 	"github.com/nomad-caravan/caravan/driver/internal/engine"
 	"github.com/nomad-caravan/caravan/driver/internal/meter"
+	"github.com/nomad-caravan/caravan/driver/internal/proctree"
 	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/internal/tensor"
 )
@@ -46,9 +47,11 @@ func Run(ctx context.Context) error {
 	control := os.NewFile(controlFD, "control")
 	orders := json.NewDecoder(control)
 	w := &worker{log: hclog.New(&hclog.LoggerOptions{Name: "worker"}), reports: json.NewEncoder(control)}
+	proctree.Rename("caravan-standby")
 	if err := orders.Decode(&w.spec); err != nil {
 		return fmt.Errorf("only a supervisor can start a worker: %w", err)
 	}
+	proctree.Rename("caravan-worker")
 	err := w.inherit()
 	if err == nil {
 		err = w.run(follow(ctx, orders))

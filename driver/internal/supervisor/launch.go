@@ -1,0 +1,95 @@
+package supervisor
+
+import (
+	"net"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/nomad-caravan/caravan/driver/internal/lifecycle"
+)
+
+// standbyDelay leaves the processor to the requests that waited for a worker.
+const standbyDelay = 250 * time.Millisecond
+
+// workers is what passes from one worker to the next.
+type workers struct {
+	mu sync.Mutex
+	// listener stays open between workers, and connections wait in it for the next.
+	listener *os.File
+	// standby is the next worker, which has loaded nothing. Starting the program
+	// would otherwise be most of a small kernel's restart.
+	standby *workerProcess
+	// last is kept until the next launch, since the machine reads its meter after its end.
+	last *workerProcess
+}
+
+func (s *supervisor) Launch() (lifecycle.Worker, *lifecycle.Failure) {
+	s.workers.mu.Lock()
+	defer s.workers.mu.Unlock()
+	if err := s.listenLocked(); err != nil {
+		return nil, failureOf(err)
+	}
+	w := s.takeStandbyLocked()
+	if w == nil {
+		var failure *lifecycle.Failure
+		if w, failure = s.spawn(s.workers.listener); failure != nil {
+			return nil, failure
+		}
+	}
+	if s.workers.last != nil {
+		s.workers.last.close()
+	}
+	s.workers.last = w
+	w.begin(func() { time.AfterFunc(standbyDelay, s.prepareStandby) })
+	return w, nil
+}
+
+func (s *supervisor) listenLocked() (err error) {
+	if s.workers.listener != nil {
+		return nil
+	}
+	var listener net.Listener
+	s.sandbox.Do(func() { listener, err = net.Listen("tcp", s.spec.Address) })
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	s.workers.listener, err = listener.(*net.TCPListener).File()
+	return err
+}
+
+func (s *supervisor) prepareStandby() {
+	s.workers.mu.Lock()
+	defer s.workers.mu.Unlock()
+	if s.workers.listener != nil && s.workers.standby == nil && len(s.spec.Worker.Config.Delays()) > 0 {
+		s.workers.standby, _ = s.spawn(s.workers.listener) // Launch tries again, and reports it.
+	}
+}
+
+// takeStandbyLocked returns nil unless there is one, and it is alive.
+func (s *supervisor) takeStandbyLocked() *workerProcess {
+	w := s.workers.standby
+	if s.workers.standby = nil; w == nil {
+		return nil
+	}
+	select {
+	case <-w.Exited():
+		w.close()
+		return nil
+	default:
+		return w
+	}
+}
+
+// Rest closes the port, so that callers are refused and do not wait.
+func (s *supervisor) Rest() {
+	s.workers.mu.Lock()
+	defer s.workers.mu.Unlock()
+	if w := s.takeStandbyLocked(); w != nil {
+		w.Process.Kill()
+		w.close()
+	}
+	s.workers.listener.Close()
+	s.workers.listener = nil
+}
