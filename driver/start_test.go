@@ -5,6 +5,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"slices"
+	"syscall"
 	"testing"
 
 	"google.golang.org/grpc/status"
@@ -25,6 +26,15 @@ func TestBadTasksFailWithoutARestart(t *testing.T) {
 	outside := filepath.Join(openFolder(t), "outside.cu")
 	must(t, os.WriteFile(outside, nil, 0o644))
 	source := func(path string) tree { return tree{"kernel": kernelBlock(path)} }
+	scripted := tree{"hook": []any{tree{"on": "prestart", "command": []any{"local/hook"}}}}
+	script := func(text string, mode os.FileMode) func(*fixture) {
+		return func(f *fixture) {
+			// A process that another test forks meanwhile would hold it open, and so busy.
+			syscall.ForkLock.RLock()
+			defer syscall.ForkLock.RUnlock()
+			must(f.t, os.WriteFile(f.path("local/hook"), []byte(text), mode))
+		}
+	}
 	for name, test := range map[string]struct {
 		config  tree
 		prepare func(*fixture)
@@ -44,20 +54,23 @@ func TestBadTasksFailWithoutARestart(t *testing.T) {
 			prepare: func(f *fixture) { must(f.t, os.Symlink(outside, f.path("local/link.cu"))) },
 			want:    []string{`"local/link.cu" is refused`, "leads to " + outside},
 		},
-		"folder":          {config: source("local"), want: []string{"kernel.source", "not a regular file"}},
-		"no engine":       {config: tree{"kernel": nil}, want: []string{"0 engine blocks", "kernel or onnx"}},
-		"two engines":     {config: tree{"onnx": tree{"model": "m.onnx"}}, want: []string{"2 engine blocks"}},
-		"unknown port":    {config: tree{"port": "http"}, want: []string{`port: got "http"`, "infer"}},
-		"no port":         {prepare: func(f *fixture) { f.config.Resources.Ports = nil }, want: []string{"port: the group has none"}},
-		"unknown moment":  {config: tree{"hook": []any{hook("pre_start", "")}}, want: []string{`hook[0].on: got "pre_start"`, "prestart"}},
-		"bare number":     {config: tree{"hang_timeout": "30"}, want: []string{"hang_timeout", "250ms"}},
-		"negative delay":  {config: tree{"restart_delays": []any{"-1s"}}, want: []string{"restart_delays"}},
-		"negative warmup": {config: tree{"warmup_batches": -1}, want: []string{"warmup_batches"}},
-		"hook outside":    {config: tree{"hook": []any{tree{"on": "prestop", "command": []any{outside}}}}, want: []string{"hook[0].command", "refused"}},
-		"hook not found":  {config: tree{"hook": []any{tree{"on": "prestart", "command": []any{"no-such-program"}}}}, want: []string{"hook[0] (prestart)", "no-such-program", "PATH"}},
-		"root":            {prepare: func(f *fixture) { f.config.User = "root" }, want: []string{"user:", "root"}},
-		"root by number":  {prepare: func(f *fixture) { f.config.User = "0" }, want: []string{"user:", "root"}},
-		"unknown user":    {prepare: func(f *fixture) { f.config.User = "no-such-user" }, want: []string{`no user "no-such-user"`}},
+		"folder":              {config: source("local"), want: []string{"kernel.source", "not a regular file"}},
+		"no engine":           {config: tree{"kernel": nil}, want: []string{"0 engine blocks", "kernel or onnx"}},
+		"two engines":         {config: tree{"onnx": tree{"model": "m.onnx"}}, want: []string{"2 engine blocks"}},
+		"unknown port":        {config: tree{"port": "http"}, want: []string{`port: got "http"`, "infer"}},
+		"no port":             {prepare: func(f *fixture) { f.config.Resources.Ports = nil }, want: []string{"port: the group has none"}},
+		"unknown moment":      {config: tree{"hook": []any{hook("pre_start", "")}}, want: []string{`hook[0].on: got "pre_start"`, "prestart"}},
+		"bare number":         {config: tree{"hang_timeout": "30"}, want: []string{"hang_timeout", "250ms"}},
+		"negative delay":      {config: tree{"restart_delays": []any{"-1s"}}, want: []string{"restart_delays"}},
+		"negative warmup":     {config: tree{"warmup_batches": -1}, want: []string{"warmup_batches"}},
+		"hook outside":        {config: tree{"hook": []any{tree{"on": "prestop", "command": []any{outside}}}}, want: []string{"hook[0].command", "refused"}},
+		"hook not found":      {config: tree{"hook": []any{tree{"on": "prestart", "command": []any{"no-such-program"}}}}, want: []string{"hook[0] (prestart)", "no-such-program", "PATH"}},
+		"hook not executable": {config: scripted, prepare: script("#!/bin/sh\n", 0o644), want: []string{"local/hook", "0755"}},
+		"hook with CRLF":      {config: scripted, prepare: script("#!/bin/sh\r\n", 0o755), want: []string{"local/hook", "CRLF"}},
+		"hook with a BOM":     {config: scripted, prepare: script("\ufeff#!/bin/sh\n", 0o755), want: []string{"local/hook", "byte-order mark"}},
+		"root":                {prepare: func(f *fixture) { f.config.User = "root" }, want: []string{"user:", "root"}},
+		"root by number":      {prepare: func(f *fixture) { f.config.User = "0" }, want: []string{"user:", "root"}},
+		"unknown user":        {prepare: func(f *fixture) { f.config.User = "no-such-user" }, want: []string{`no user "no-such-user"`}},
 		"volume without a root folder": {
 			prepare: func(f *fixture) { f.hostPaths, f.config.Mounts = true, []*pb.Mount{{TaskPath: "/v", HostPath: "/srv"}} },
 			want:    []string{"volume_mount", "root"},

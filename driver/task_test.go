@@ -2,6 +2,7 @@ package driver
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"slices"
 	"strings"
@@ -104,6 +105,9 @@ func TestCrashTakesTheWholeTreeAndIsRestartedInPlace(t *testing.T) {
 	if !slices.Equal(left, []int{standby}) || f.status().WorkerPID != standby {
 		t.Errorf("got %v left of %v, want only the standby %d, as the worker", left, old, standby)
 	}
+	cmdline, err := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", standby))
+	must(t, err)
+	wantText(t, string(cmdline), "caravan\x00worker\x00"+f.config.GetAllocId()+"\x00t\x00")
 	must(t, f.batch(echo))
 	f.stdout.await(t, "crash: the worker died of SIGSEGV")
 	if s := f.status(); s.BatchesDone != 2 || s.BatchesFailed != 1 || s.BatchesInFlight != 0 {

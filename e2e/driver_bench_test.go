@@ -75,14 +75,14 @@ func timeRestart(b *testing.B, c *cluster.Cluster, s *cluster.Scheduler, alloc *
 }
 
 func cpuSeconds(b *testing.B, c *cluster.Cluster, alloc *api.Allocation) (seconds float64) {
-	for _, stat := range slices.Concat(statsOf(b, c, alloc, "supervisor"), statsOf(b, c, alloc, "worker")) {
+	for _, stat := range slices.Concat(statsOf(b, c, alloc, "supervisor"), statsOf(b, c, alloc, "worker"), statsOf(b, c, alloc, "standby")) {
 		seconds += stat.CPUTime()
 	}
 	return seconds
 }
 
 func statsOf(b *testing.B, c *cluster.Cluster, alloc *api.Allocation, role string) (stats []procfs.ProcStat) {
-	for _, pid := range c.PIDs(b, func(args []string) bool { return slices.Equal(args, []string{"caravan", role, alloc.ID, "t"}) }) {
+	for _, pid := range c.PIDs(b, func(args []string) bool { return slices.Contains(args, role) && slices.Contains(args, alloc.ID) }) {
 		proc, err := procfs.NewProc(pid)
 		if err != nil {
 			b.Fatal(err)

@@ -111,7 +111,7 @@ hook {
 			killDriver(t, c)
 			c.WriteFile(t, "go", nil)
 			first := job.WaitAllocs(t, "running", 2)
-			cluster.Wait(t, "two workers and their standbys", func() error { return cluster.Want(len(processesOf(t, c, "worker")), 4) })
+			cluster.Wait(t, "two workers", func() error { return cluster.Want(len(processesOf(t, c, "worker")), 2) })
 			workers := processesOf(t, c, "worker")
 			s.WaitReady(t, "steady")
 			load := startEchoLoad(t, s, "steady")

@@ -6,16 +6,26 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 	"syscall"
 	"time"
+	"unsafe"
 
 	"github.com/prometheus/procfs"
 )
 
-// Rename names this process, in up to 15 bytes, for top and the kernel's log.
-// They would call one that was started through /proc/self/exe "exe".
-func Rename(name string) {
-	_ = os.WriteFile("/proc/self/comm", []byte(name), 0) // It is only a label.
+// ShowAs replaces this process's first argument, as ps shows it, with a role that
+// is no longer. It also names the process for top and the kernel's log, which
+// would call one that was started through /proc/self/exe "exe".
+func ShowAs(role string) {
+	_ = os.WriteFile("/proc/self/comm", []byte(os.Args[0]+"-"+role), 0) // It is only a label.
+	if role == os.Args[1] {
+		return
+	}
+	// Go does not copy its arguments: they lie end to end where Linux reads them.
+	line := unsafe.Slice(unsafe.StringData(os.Args[0]), len(strings.Join(os.Args, "\x00")))
+	shown := strings.Join(slices.Concat([]string{os.Args[0], role}, os.Args[2:]), "\x00")
+	clear(line[copy(line, shown):])
 }
 
 // Tree returns a process and its descendants, less the spared and theirs.

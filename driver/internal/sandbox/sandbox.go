@@ -204,11 +204,28 @@ func (s *Sandbox) Start(c Command) (pid int, err error) {
 		}
 		if err == nil {
 			pid, err = syscall.ForkExec(c.Path, c.Args, attr)
+			err = withHint(err, Absolute(s.spec.Dir, c.Path))
 		}
 	})
 	runtime.KeepAlive(c.Files)
 	if err != nil {
-		return 0, fmt.Errorf("run %s as %s in %s: %w", c.Args[0], s.spec.User.Name, s.spec.Dir, err)
+		return 0, fmt.Errorf("run %s as %s: %w", c.Args[0], s.spec.User.Name, err)
 	}
 	return pid, nil
+}
+
+// withHint names the usual cause of failing to run a script that is there.
+func withHint(err error, path string) error {
+	if err == nil {
+		return nil
+	}
+	switch info, statErr := os.Stat(path); {
+	case statErr != nil:
+		return err
+	case info.Mode()&0o111 == 0:
+		return fmt.Errorf(`%w: it is not executable; a template needs perms = "0755"`, err)
+	case errors.Is(err, syscall.ENOENT), errors.Is(err, syscall.ENOEXEC):
+		return fmt.Errorf("%w: a script must start with #! and a program, with no byte-order mark or CRLF", err)
+	}
+	return err
 }

@@ -18,6 +18,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-caravan/caravan/driver/internal/cgroup"
@@ -80,6 +81,7 @@ func Run(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("only the task driver can start a supervisor: %w", err)
 	}
+	proctree.ShowAs(Command)
 	s.machine = lifecycle.New(s.spec.Worker.Config.Config, s)
 	calls := s.serve(control)
 
@@ -87,6 +89,7 @@ func Run(ctx context.Context) error {
 		s.failure = &lifecycle.Failure{Cause: lifecycle.CauseError, Message: err.Error(), Permanent: true}
 	} else {
 		close(s.prepared)
+		shedCode()
 		go s.stopIfAbandoned(ctx)
 		s.failure = s.machine.Run()
 		s.cleanUp()
@@ -123,7 +126,6 @@ func (s *supervisor) inherit() (*net.UnixListener, error) {
 
 // prepare sets up what every process of the task inherits.
 func (s *supervisor) prepare() (err error) {
-	proctree.Rename("caravan-super")
 	// The agent is usually exempt from the OOM killer, and its tasks must not be.
 	// This fails only for lowering the score without privilege, which is safe.
 	_ = os.WriteFile("/proc/self/oom_score_adj", []byte(strconv.FormatInt(s.spec.OOMScoreAdj, 10)), 0)
@@ -145,6 +147,21 @@ func (s *supervisor) prepare() (err error) {
 	}
 	s.stderr, err = newLogRelay(s.spec.Sandbox.User, s.spec.Logs, s.spec.Stderr)
 	return err
+}
+
+// shedCode unmaps the code that has run so far, most of which only initialised
+// the binary's other parts. What a supervisor needs comes back from the page cache.
+func shedCode() {
+	self, err := procfs.Self()
+	if err != nil {
+		return
+	}
+	mappings, _ := self.ProcMaps() // Failing costs only memory.
+	for _, m := range mappings {
+		if m.Perms.Execute && m.Inode != 0 {
+			_, _, _ = unix.Syscall(unix.SYS_MADVISE, m.StartAddr, m.EndAddr-m.StartAddr, unix.MADV_DONTNEED)
+		}
+	}
 }
 
 func (s *supervisor) cleanUp() {

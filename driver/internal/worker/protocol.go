@@ -11,8 +11,9 @@ import (
 // A supervisor and its workers are always the same release, so nothing in this
 // file has a version.
 
-// Command is the hidden command that runs a worker.
-const Command = "worker"
+// Command is the hidden command that runs a worker. It stands by until it gets
+// its [Spec], and only then calls itself a worker.
+const Command = "standby"
 
 // The descriptors that a worker starts with, after the standard three.
 const (

@@ -47,11 +47,11 @@ func Run(ctx context.Context) error {
 	control := os.NewFile(controlFD, "control")
 	orders := json.NewDecoder(control)
 	w := &worker{log: hclog.New(&hclog.LoggerOptions{Name: "worker"}), reports: json.NewEncoder(control)}
-	proctree.Rename("caravan-standby")
+	proctree.ShowAs(Command)
 	if err := orders.Decode(&w.spec); err != nil {
 		return fmt.Errorf("only a supervisor can start a worker: %w", err)
 	}
-	proctree.Rename("caravan-worker")
+	proctree.ShowAs("worker")
 	err := w.inherit()
 	if err == nil {
 		err = w.run(follow(ctx, orders))
