@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"slices"
 	"text/tabwriter"
 
@@ -72,7 +73,7 @@ func clearCommand(source *configSource) *cobra.Command {
 			if err := store.Clear(uuids[i]); err != nil {
 				return err
 			}
-			cmd.Printf("Cleared. %s turns healthy at the plugin's next poll, unless the driver still reports a fault.\n", uuids[i])
+			fmt.Fprintf(cmd.OutOrStdout(), "Cleared. %s turns healthy at the plugin's next poll, unless the driver still reports a fault.\n", uuids[i])
 			return nil
 		},
 	}
@@ -81,6 +82,10 @@ func clearCommand(source *configSource) *cobra.Command {
 func (c config) readOnlyOptions() monitor.Options {
 	options := c.monitorOptions(hclog.NewNullLogger())
 	options.Store.ReadOnly = true
+	// Most agents run as root, and most operators do not.
+	if _, err := os.Stat(options.Store.Dir); err != nil && c.StateDir == "" {
+		options.Store.Dir = monitor.RootDir
+	}
 	return options
 }
 

@@ -48,7 +48,7 @@ func selfAs(tb testing.TB, name string, args ...string) *exec.Cmd {
 	if err != nil {
 		tb.Fatal(err)
 	}
-	return &exec.Cmd{Path: self, Args: append([]string{name}, args...)}
+	return &exec.Cmd{Path: self, Args: append([]string{name}, args...), Env: append(os.Environ(), "GORACE=halt_on_error=1 atexit_sleep_ms=0")}
 }
 
 type settings = map[string]any

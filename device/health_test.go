@@ -263,9 +263,10 @@ func TestEventsResumeAfterTheirWaitFails(t *testing.T) {
 	library.Update(func(m *nvmltest.Machine) { m.Fail = nvmltest.Failures{"nvmlEventSetWait": nvml.ErrUnknown} })
 	p.waitLog("the wait for events failed")
 	library.Update(func(m *nvmltest.Machine) { m.Fail = nil })
-	p.settle()
-	library.XID(card.UUID, 79)
-	p.waitHealth(map[string]string{card.UUID: "XID 79"})
+	p.wait("an event to arrive", func() bool {
+		library.XID(card.UUID, 79)
+		return strings.Contains(healthOf(p.latestLocked())[card.UUID], "XID 79")
+	})
 }
 
 func TestACardIsPolledOnceAnIntervalHoweverManyItsShares(t *testing.T) {

@@ -3,6 +3,7 @@ package device
 import (
 	"context"
 	"fmt"
+	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -64,26 +65,31 @@ const (
 	migMinors   = "/proc/driver/nvidia-caps/mig-minors"
 )
 
-// commonNodes serve every card. The last three take the others' place on WSL and Jetson.
-var commonNodes = []string{controlNode, uvmNode, "/dev/nvidia-uvm-tools", "/dev/dxg", "/dev/nvmap", "/dev/nvhost-gpu"}
+// commonNodes match what serves every card: on most machines, under WSL, and on a Jetson.
+var commonNodes = []string{
+	controlNode, uvmNode, "/dev/nvidia-uvm-tools",
+	"/dev/dxg",
+	"/dev/nvmap", "/dev/nvhost-*gpu", "/dev/nvgpu/igpu0/*", "/dev/host1x-fence",
+}
 
 // deviceNodes lists only nodes that exist, since drivers fail a task for one that does not.
 func (h host) deviceNodes(ctx context.Context, held []offer) []*pb.DeviceNode {
 	if h.exists(controlNode) && !h.exists(uvmNode) {
 		h.modprobe(ctx, "-u", "-c=0")
 	}
-	paths := slices.Clone(commonNodes)
+	patterns := slices.Clone(commonNodes)
 	for _, o := range held {
 		if o.card.Minor != nil {
-			paths = append(paths, fmt.Sprint("/dev/nvidia", *o.card.Minor))
-			paths = append(paths, h.capabilityNodes(ctx, o)...)
+			patterns = append(patterns, fmt.Sprint("/dev/nvidia", *o.card.Minor))
+			patterns = append(patterns, h.capabilityNodes(ctx, o)...)
 		}
 	}
-	slices.Sort(paths)
+	slices.Sort(patterns)
 	var nodes []*pb.DeviceNode
-	for _, path := range slices.Compact(paths) {
-		if h.exists(path) {
-			nodes = append(nodes, &pb.DeviceNode{TaskPath: path, HostPath: path, Permissions: "rw"})
+	for _, pattern := range slices.Compact(patterns) {
+		matches, _ := fs.Glob(os.DirFS(h.root), pattern[1:]) // fails only for a bad pattern
+		for _, match := range matches {
+			nodes = append(nodes, &pb.DeviceNode{TaskPath: "/" + match, HostPath: "/" + match, Permissions: "rw"})
 		}
 	}
 	return nodes

@@ -102,3 +102,15 @@ esac`, root))
 		"/dev/nvidia-caps/nvidia-cap21", "/dev/nvidia-caps/nvidia-cap22", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia2", "/dev/nvidiactl",
 	})
 }
+
+func TestAJetsonHasNodesOfItsOwn(t *testing.T) {
+	root := t.TempDir()
+	for _, node := range []string{"nvmap", "nvhost-ctrl-gpu", "nvhost-nvcsi", "nvgpu/igpu0/ctrl"} {
+		writeFile(t, filepath.Join(root, "dev", node), "")
+	}
+	var paths []string
+	for _, node := range (host{root, hclog.NewNullLogger()}).deviceNodes(t.Context(), []offer{{}}) {
+		paths = append(paths, node.HostPath)
+	}
+	equal(t, "nodes", paths, []string{"/dev/nvgpu/igpu0/ctrl", "/dev/nvhost-ctrl-gpu", "/dev/nvmap"})
+}

@@ -40,12 +40,15 @@ type Store struct {
 	ReadOnly bool
 }
 
+// RootDir is root's [DefaultDir]. Any user can read it.
+const RootDir = "/run/caravan-faults"
+
 // DefaultDir needs neither a home nor a login session, which a service may lack.
 func DefaultDir() string {
 	if uid := os.Geteuid(); uid != 0 {
 		return fmt.Sprintf("/var/tmp/caravan-faults-%d", uid)
 	}
-	return "/run/caravan-faults"
+	return RootDir
 }
 
 func (s Store) path(uuid string) string { return filepath.Join(s.Dir, url.PathEscape(uuid)+".json") }

@@ -95,7 +95,7 @@ func (out *output) prepare(format string, in *inputs) error {
 		return fmt.Errorf("a .npy holds one array; choose among %s with -o OUTPUT=FILE", describe(out.specs))
 	case format == "npy" && slices.Contains([]tensor.Datatype{tensor.Bytes, tensor.BF16}, out.specs[0].Datatype):
 		return fmt.Errorf("a .npy cannot hold %v; write JSON or CSV", out.specs[0].Datatype)
-	case out.path != standard:
+	case out.path != standard && out.path != os.Stdout.Name(): // which may lead to a file that is being appended to
 		return out.open(in.files)
 	case format == "npy" && isTerminal(out.to):
 		return errors.New("a .npy is not for a terminal; name a file")

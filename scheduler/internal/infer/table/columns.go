@@ -47,15 +47,16 @@ func (t *table) choose(w Want, used []int, alone bool) ([]int, error) {
 		}
 		return columns, nil
 	}
-	all := used
-	if t.header.cells != nil && t.header.cell(used[0]) == "" && len(used) > 1 { // the index that pandas and R write
-		all = used[1:]
-	}
-	namesakes := slices.DeleteFunc(slices.Clone(used), func(column int) bool { return !w.namesake(t.header.cell(column)) })
+	all := t.valueColumns(used, w.Text)
+	namesakes := t.inOrder(slices.DeleteFunc(slices.Clone(used), func(column int) bool { return !w.namesake(t.header.cell(column)) }))
 	switch {
 	case len(namesakes) > 1 && accept(namesakes) == nil:
 		return namesakes, nil
 	case alone && accept(all) == nil:
+		if sorted := t.inOrder(all); !slices.Equal(sorted, all) {
+			return nil, fmt.Errorf("the columns are not in the order of their names; give --columns %s..%s for that order, or --columns %d..%d for the file's",
+				t.header.cell(sorted[0]), t.header.cell(sorted[len(all)-1]), all[0]+1, all[len(all)-1]+1)
+		}
 		return all, nil
 	case len(namesakes) == 1 && accept(namesakes) == nil:
 		return namesakes, nil
@@ -65,6 +66,61 @@ func (t *table) choose(w Want, used []int, alone bool) ([]int, error) {
 		return nil, fmt.Errorf("%w; choose with --columns among %s", accept(all), t.listColumns(used))
 	}
 	return nil, fmt.Errorf("no columns are named after input %q and fit it; choose with --columns %s=LIST among %s", w.Name, w.Name, t.listColumns(used))
+}
+
+// valueColumns leaves out the index that pandas and R write, and among numbers, columns of notes.
+func (t *table) valueColumns(used []int, text bool) []int {
+	if t.header.cells == nil || len(used) == 1 {
+		return used
+	}
+	values := slices.DeleteFunc(slices.Clone(used), func(column int) bool {
+		holds := func(matches func(string) bool) bool {
+			return slices.ContainsFunc(t.rows, func(r record) bool { return matches(r.cell(column)) })
+		}
+		notes := !text && !holds(looksLikeValue) && holds(func(cell string) bool { return cell != "" })
+		return notes || column == used[0] && t.header.cell(column) == ""
+	})
+	if len(values) == 0 {
+		return used
+	}
+	return values
+}
+
+var numberedName = regexp.MustCompile(`^(\D+)(\d{1,9})\]?$`)
+
+// numbered reads a column's name such as p12. The stem is empty for any other.
+func (t *table) numbered(column int) (stem string, n int) {
+	if match := numberedName.FindStringSubmatch(t.header.cell(column)); match != nil {
+		n, _ = strconv.Atoi(match[2])
+		stem = strings.ToLower(match[1])
+	}
+	return stem, n
+}
+
+// inOrder sorts columns by the numbers in their names, if they differ in nothing else.
+func (t *table) inOrder(columns []int) []int {
+	numbers := map[int]int{}
+	for _, column := range columns {
+		first, _ := t.numbered(columns[0])
+		stem, n := t.numbered(column)
+		if numbers[column] = n; stem == "" || stem != first {
+			return columns
+		}
+	}
+	return slices.SortedStableFunc(slices.Values(columns), func(a, b int) int { return numbers[a] - numbers[b] })
+}
+
+// series returns the columns of a range such as p0..p63, wherever they stand, or none for any other range.
+func (t *table) series(from, to int, used []int) []int {
+	stem, first := t.numbered(from)
+	toStem, last := t.numbered(to)
+	if stem == "" || stem != toStem {
+		return nil
+	}
+	return t.inOrder(slices.DeleteFunc(slices.Clone(used), func(column int) bool {
+		own, n := t.numbered(column)
+		return own != stem || n < first || n > last
+	}))
 }
 
 func (t *table) resolve(items []string, used []int) (columns []int, err error) {
@@ -77,6 +133,10 @@ func (t *table) resolve(items []string, used []int) (columns []int, err error) {
 		to, err := t.column(ends[len(ends)-1], used)
 		if err != nil {
 			return nil, err
+		}
+		if series := t.series(from, to, used); len(series) > 0 && !isNumber(strings.TrimSpace(ends[0])) {
+			columns = append(columns, series...)
+			continue
 		}
 		if to < from {
 			return nil, fmt.Errorf("%s runs backwards", item)

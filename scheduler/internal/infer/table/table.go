@@ -6,6 +6,7 @@ package table
 import (
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -30,6 +31,8 @@ type table struct {
 	rows      []record
 }
 
+var totals = regexp.MustCompile(`^(?i:(grand |sub)?totals?|sum|average|mean):?$`)
+
 // Read returns a block of cells for each want.
 func Read(text string, d Dialect, wants []Want) ([]Block, error) {
 	numeric := !slices.ContainsFunc(wants, func(w Want) bool { return w.Text })
@@ -43,6 +46,9 @@ func Read(text string, d Dialect, wants []Want) ([]Block, error) {
 	}
 	if len(t.rows) == 0 {
 		return nil, errors.New("it has no rows of values")
+	}
+	if last := t.rows[len(t.rows)-1]; numeric && last.count(totals.MatchString) > 0 {
+		return nil, fmt.Errorf("line %d looks like a row of totals; remove it, or change its label", last.line)
 	}
 	used, err := t.usedColumns()
 	if err != nil {
