@@ -10,6 +10,7 @@ import (
 
 	"github.com/nomad-caravan/caravan/internal/nvml"
 	"github.com/nomad-caravan/caravan/internal/nvml/nvmltest"
+	"github.com/nomad-caravan/caravan/internal/testenv"
 )
 
 func fail(library *nvmltest.Library, uuid string, failures nvmltest.Failures) {
@@ -298,4 +299,20 @@ func writeFile(t *testing.T, path, content string) {
 	if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(content), 0o755)); err != nil {
 		t.Fatal(err)
 	}
+}
+
+func TestAnotherUsersFolderIsNotTrustedWithFaults(t *testing.T) {
+	t.Parallel()
+	testenv.Root(t, "to give a folder away")
+	card := nvmltest.H100()
+	library := nvmltest.New(t, card)
+	p := start(t, library, nil)
+	library.XID(card.UUID, 79)
+	p.waitHealth(map[string]string{card.UUID: "XID 79"})
+	if err := os.Chown(library.StateDir, 65534, 65534); err != nil {
+		t.Fatal(err)
+	}
+	p = p.restart(library, nil)
+	p.waitLog("belongs to user 65534")
+	p.waitHealth(map[string]string{card.UUID: ""})
 }
