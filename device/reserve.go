@@ -62,15 +62,16 @@ type host struct {
 const (
 	controlNode = "/dev/nvidiactl"
 	uvmNode     = "/dev/nvidia-uvm"
+	jetsonNode  = "/dev/nvmap"
 	migMinors   = "/proc/driver/nvidia-caps/mig-minors"
 )
 
-// commonNodes match what serves every card: on most machines, under WSL, and on a Jetson.
-var commonNodes = []string{
-	controlNode, uvmNode, "/dev/nvidia-uvm-tools",
-	"/dev/dxg",
-	"/dev/nvmap", "/dev/nvhost-*gpu", "/dev/nvgpu/igpu0/*", "/dev/host1x-fence",
-}
+var (
+	// commonNodes serve every card. The last stands for the others under WSL.
+	commonNodes = []string{controlNode, uvmNode, "/dev/nvidia-uvm-tools", "/dev/dxg"}
+	// jetsonNodes are for a Jetson alone: elsewhere, render nodes lead to other cards.
+	jetsonNodes = []string{jetsonNode, "/dev/nvhost-*gpu", "/dev/nvgpu/igpu0/*", "/dev/host1x-fence", "/dev/dri/renderD*"}
+)
 
 // deviceNodes lists only nodes that exist, since drivers fail a task for one that does not.
 func (h host) deviceNodes(ctx context.Context, held []offer) []*pb.DeviceNode {
@@ -78,6 +79,9 @@ func (h host) deviceNodes(ctx context.Context, held []offer) []*pb.DeviceNode {
 		h.modprobe(ctx, "-u", "-c=0")
 	}
 	patterns := slices.Clone(commonNodes)
+	if h.exists(jetsonNode) {
+		patterns = append(patterns, jetsonNodes...)
+	}
 	for _, o := range held {
 		if o.card.Minor != nil {
 			patterns = append(patterns, fmt.Sprint("/dev/nvidia", *o.card.Minor))

@@ -74,7 +74,7 @@ func TestReserve(t *testing.T) {
 
 func TestReservationsCarryTheDeviceNodesThatExist(t *testing.T) {
 	root, bin := t.TempDir(), t.TempDir()
-	for _, node := range []string{"nvidiactl", "nvidia0", "nvidia2", "nvidia3", "nvidia-caps/nvidia-cap21", "nvidia-caps/nvidia-cap30"} {
+	for _, node := range []string{"nvidiactl", "nvidia0", "nvidia2", "nvidia3", "dri/renderD128", "nvidia-caps/nvidia-cap21", "nvidia-caps/nvidia-cap30"} {
 		writeFile(t, filepath.Join(root, "dev", node), "")
 	}
 	writeFile(t, filepath.Join(root, migMinors), "config 1\ngpu0/gi1/access 12\ngpu2/gi1/access 21\ngpu2/gi1/ci0/access 22\ngpu2/gi1/ci1/access 23\ngpu2/gi11/access 30\n")
@@ -105,12 +105,12 @@ esac`, root))
 
 func TestAJetsonHasNodesOfItsOwn(t *testing.T) {
 	root := t.TempDir()
-	for _, node := range []string{"nvmap", "nvhost-ctrl-gpu", "nvhost-nvcsi", "nvgpu/igpu0/ctrl"} {
+	for _, node := range []string{"nvmap", "nvhost-ctrl-gpu", "nvhost-nvcsi", "nvgpu/igpu0/ctrl", "dri/renderD128"} {
 		writeFile(t, filepath.Join(root, "dev", node), "")
 	}
 	var paths []string
 	for _, node := range (host{root, hclog.NewNullLogger()}).deviceNodes(t.Context(), []offer{{}}) {
 		paths = append(paths, node.HostPath)
 	}
-	equal(t, "nodes", paths, []string{"/dev/nvgpu/igpu0/ctrl", "/dev/nvhost-ctrl-gpu", "/dev/nvmap"})
+	equal(t, "nodes", paths, []string{"/dev/dri/renderD128", "/dev/nvgpu/igpu0/ctrl", "/dev/nvhost-ctrl-gpu", "/dev/nvmap"})
 }
