@@ -5,7 +5,6 @@ package cudatest
 
 import (
 	"embed"
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -25,6 +24,8 @@ type Double struct {
 
 	// SetTimeout makes it a card whose driver ends long kernels.
 	SetTimeout func(on bool)
+	// SetMPS makes the process a client of an MPS daemon.
+	SetMPS func(on bool)
 	// RunningBlocks is 0 while no kernel is on the card.
 	RunningBlocks func() int32
 	Launches      func() int32
@@ -34,7 +35,8 @@ type Double struct {
 
 // Library is a built double, from which cards are made.
 type Library struct {
-	// Path is both the driver library and NVRTC, for another process.
+	// Path is both the driver library and NVRTC, for another process. Its folder
+	// will do as an LD_LIBRARY_PATH.
 	Path string
 }
 
@@ -43,23 +45,23 @@ func Build(dir string) (Library, error) {
 	if err := os.CopyFS(dir, sources); err != nil {
 		return Library{}, err
 	}
-	l := Library{Path: filepath.Join(dir, "libdouble.so")}
+	l := Library{Path: filepath.Join(dir, "libcuda.so.1")}
 	cmd := exec.Command("c++", "-std=c++20", "-shared", "-fPIC", "-pthread", "-o", l.Path, "driver.cc", "nvrtc.cc", "-ldl",
 		fmt.Sprintf("-DDOUBLE_DIR=%q", filepath.Join(dir, "double")))
 	cmd.Dir = filepath.Join(dir, "double")
 	if output, err := cmd.CombinedOutput(); err != nil {
 		return Library{}, fmt.Errorf("build the CUDA double: %w\n%s", err, output)
 	}
-	return l, nil
+	return l, os.Symlink(filepath.Base(l.Path), filepath.Join(dir, "libnvrtc.so"))
 }
 
-// NewCard loads a copy of the library. Its folder will do as an LD_LIBRARY_PATH.
+// NewCard loads a copy of the library.
 func (l Library) NewCard(tb testing.TB) *Double {
 	tb.Helper()
 	path := filepath.Join(tb.TempDir(), "libcuda.so.1")
 	data, err := os.ReadFile(l.Path)
 	if err == nil {
-		err = errors.Join(os.WriteFile(path, data, 0o755), os.Symlink(path, filepath.Join(filepath.Dir(path), "libnvrtc.so")))
+		err = os.WriteFile(path, data, 0o755)
 	}
 	if err != nil {
 		tb.Fatal(err)
@@ -70,6 +72,7 @@ func (l Library) NewCard(tb testing.TB) *Double {
 	}
 	d := &Double{Path: path}
 	purego.RegisterLibFunc(&d.SetTimeout, library, "double_set_timeout")
+	purego.RegisterLibFunc(&d.SetMPS, library, "double_set_mps")
 	purego.RegisterLibFunc(&d.RunningBlocks, library, "double_running")
 	purego.RegisterLibFunc(&d.Launches, library, "double_launches")
 	purego.RegisterLibFunc(&d.Calls, library, "double_other_calls")

@@ -3,6 +3,7 @@
 package author
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 
@@ -33,7 +34,11 @@ func (f *taskFlags) addTo(cmd *cobra.Command) {
 }
 
 func (f *taskFlags) read(args []string) (jobspec.Task, error) {
-	task, err := jobspec.Read(jobspecPath(args), f.name, f.variables)
+	path := jobspecPath(args)
+	if filepath.Ext(path) == ".cu" {
+		return jobspec.Task{}, fmt.Errorf("got %s, want the jobspec that names its tensors; use --source for source that lies elsewhere", path)
+	}
+	task, err := jobspec.Read(path, f.name, f.variables)
 	if f.source != "" {
 		task.Kernel.Source = f.source
 	}

@@ -113,7 +113,7 @@ func TestCheckRunsOnAGPUWhereThereIsOne(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	p.libraries = filepath.Dir(library.NewCard(t).Path)
+	p.libraries = filepath.Dir(library.Path)
 	p.succeeds("check", "cuda: ran 3 rows")
 }
 
@@ -141,6 +141,32 @@ func TestCheckSaysWhatIsWrongWithAKernel(t *testing.T) {
 			p.fails("check --timeout 2s", want)
 		})
 	}
+}
+
+func TestCheckKeepsToTheJobspecsBackend(t *testing.T) {
+	p := newProject(t)
+	p.useNVRTC()
+	p.edit("unit.cu", "sqrtf(squares)", "__fsqrt_rd(squares)")
+	p.fails("check", "the check failed on the cpu backend", "cuda: compiled")
+	p.edit(jobspecName, "kernel {", "kernel {\nbackend = \"cuda\"")
+	p.succeeds("check", "cuda: compiled")
+	p.fails("check unit.cu", "want the jobspec")
+}
+
+func TestCheckFindsWhatOnlyTheAssemblerWould(t *testing.T) {
+	p := newProject(t)
+	p.useNVRTC()
+	p.edit("unit.cu", "float squares = 0;", "__shared__ volatile float big[1 << 14]; float squares = big[row] * 0;")
+	p.fails("check", "too much shared data")
+}
+
+func TestCheckSaysWhyAGPUDidNotOpen(t *testing.T) {
+	p := newProject(t)
+	p.libraries = p.dir
+	if err := os.Symlink(testenv.Tool(t, "lib/stubs/libcuda.so"), filepath.Join(p.dir, "libcuda.so.1")); err != nil {
+		t.Fatal(err)
+	}
+	p.succeeds("check", "not run: open the GPU: cuInit")
 }
 
 func TestCheckWarnsOfAnAnswerThatDependsOnItsBatch(t *testing.T) {

@@ -2,7 +2,6 @@ package author
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -35,10 +34,6 @@ func buildCommand() *cobra.Command {
   .cubin  for exactly --arch, such as sm_90
   .so     for the CPU --arch, such as native; by default x86-64-v3 or armv8-a`,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			compiler, err := newCompiler(cmd.Context(), filepath.Ext(output), arch)
-			if err != nil {
-				return err
-			}
 			t, err := task.read(args)
 			if err != nil {
 				return err
@@ -47,7 +42,7 @@ func buildCommand() *cobra.Command {
 			if t.Kernel.IsBuilt() {
 				t.Kernel.Source = strings.TrimSuffix(t.Kernel.Source, filepath.Ext(t.Kernel.Source)) + ".cu"
 			}
-			built, err := compile(cmd, &t.Kernel, compiler)
+			built, err := build(cmd, &t.Kernel, filepath.Ext(output), arch)
 			if err != nil {
 				return err
 			}
@@ -64,29 +59,45 @@ func buildCommand() *cobra.Command {
 	return cmd
 }
 
-func newCompiler(ctx context.Context, extension, arch string) (program.Compiler, error) {
+func build(cmd *cobra.Command, config *kernel.Config, extension, arch string) ([]byte, error) {
 	tools := engine.FindTools(engine.Tools{})
 	switch extension {
 	case ".so":
 		portable := map[string]string{"amd64": "x86-64-v3", "arm64": "armv8-a"}[runtime.GOARCH]
-		return cpu.NewCompiler(ctx, tools.Compiler, cmp.Or(arch, portable))
+		compiler, err := cpu.NewCompiler(tools.Compiler, cmp.Or(arch, portable))
+		if err != nil {
+			return nil, err
+		}
+		return compile(cmd, config, compiler)
 	case ".ptx", ".cubin":
-	default:
-		return nil, errors.New("want -o FILE, ending in .ptx, .cubin or .so")
+		return buildForGPU(cmd, config, tools.NVRTC, arch, extension == ".ptx")
 	}
+	return nil, errors.New("want -o FILE, ending in .ptx, .cubin or .so")
+}
 
-	nvrtc, err := cuda.LoadNVRTC(tools.NVRTC)
+func buildForGPU(cmd *cobra.Command, config *kernel.Config, library, arch string, ptx bool) ([]byte, error) {
+	nvrtc, err := cuda.LoadNVRTC(library)
 	if err != nil {
 		return nil, err
 	}
-	if arch == "" && extension == ".ptx" {
-		return nvrtc.Compiler(nvrtc.Archs[0], true)
+	number := nvrtc.Archs[0]
+	if arch != "" || !ptx {
+		if number, err = strconv.Atoi(strings.NewReplacer("sm_", "", "compute_", "", ".", "").Replace(strings.ToLower(arch))); err != nil {
+			return nil, fmt.Errorf("--arch: got %q, want the GPU's compute capability, such as sm_90", arch)
+		}
 	}
-	number, err := strconv.Atoi(strings.NewReplacer("sm_", "", "compute_", "", ".", "").Replace(strings.ToLower(arch)))
-	if err != nil {
-		return nil, fmt.Errorf("--arch: got %q, want the GPU's compute capability, such as sm_90", arch)
+	as := func(ptx bool) ([]byte, error) {
+		compiler, err := nvrtc.Compiler(number, ptx)
+		if err != nil {
+			return nil, err
+		}
+		return compile(cmd, config, compiler)
 	}
-	return nvrtc.Compiler(number, extension == ".ptx")
+	// Only the assembler finds such things as too much shared memory, and PTX would not meet it until it ran.
+	if cubin, err := as(false); err != nil || !ptx {
+		return cubin, err
+	}
+	return as(true)
 }
 
 func compile(cmd *cobra.Command, config *kernel.Config, compiler program.Compiler) ([]byte, error) {

@@ -70,19 +70,19 @@ func (c *check) checkInChildren(cmd *cobra.Command, backends []string) error {
 		return err
 	}
 	defer os.RemoveAll(dir)
+	var failures []error
 	for _, backend := range backends {
 		child := exec.CommandContext(cmd.Context(), self, slices.Concat(os.Args[1:], []string{"--child-backend", backend, "--child-dir", dir})...)
 		child.Stdout, child.Stderr = cmd.OutOrStdout(), cmd.ErrOrStderr()
 		err := child.Run()
 		if exit, ok := errors.AsType[*exec.ExitError](err); ok && !exit.Exited() {
-			return fmt.Errorf("the kernel crashed on the %s backend (%w)", backend, err)
+			err = fmt.Errorf("the kernel crashed on the %s backend (%w)", backend, err)
 		} else if ok {
-			return fmt.Errorf("the check failed on the %s backend", backend)
-		} else if err != nil {
-			return err
+			err = fmt.Errorf("the check failed on the %s backend", backend)
 		}
+		failures = append(failures, err)
 	}
-	return nil
+	return errors.Join(failures...)
 }
 
 func (c *check) checkBackend(cmd *cobra.Command, task jobspec.Task, inputs []tensor.Tensor) error {
@@ -92,7 +92,7 @@ func (c *check) checkBackend(cmd *cobra.Command, task jobspec.Task, inputs []ten
 	if c.backend == kernel.CUDA {
 		card, err := cuda.OpenCard(host.Tools.CUDADriver)
 		if err != nil {
-			return compileOnly(cmd, &task.Kernel, host.Tools)
+			return compileOnly(cmd, &task.Kernel, host.Tools, err)
 		}
 		host.GPUs.UUIDs = []string{card.UUID}
 	}
@@ -112,21 +112,23 @@ func (c *check) checkBackend(cmd *cobra.Command, task jobspec.Task, inputs []ten
 	return e.Close()
 }
 
-func compileOnly(cmd *cobra.Command, config *kernel.Config, tools engine.Tools) error {
-	outcome := "not checked: found no GPU, and no libnvrtc.so on LD_LIBRARY_PATH or in the system's folders"
-	if config.IsBuilt() {
-		outcome = "not checked: found no GPU"
-	} else if tools.NVRTC != "" {
-		compiler, err := newCompiler(cmd.Context(), ".ptx", "")
-		if err == nil {
-			_, err = compile(cmd, config, compiler)
-		}
-		if err != nil {
+// compileOnly does what can be done on a machine whose GPU, if any, did not open.
+func compileOnly(cmd *cobra.Command, config *kernel.Config, tools engine.Tools, noGPU error) error {
+	if tools.CUDADriver == "" {
+		noGPU = errors.New("found no GPU")
+	}
+	outcome := "compiled, but not run"
+	switch {
+	case config.IsBuilt():
+		outcome = "not checked"
+	case tools.NVRTC == "":
+		outcome = "not compiled, since libnvrtc.so is not on LD_LIBRARY_PATH or in the system's folders, and not run"
+	default:
+		if _, err := build(cmd, config, ".ptx", ""); err != nil {
 			return err
 		}
-		outcome = "compiled, but not run: found no GPU"
 	}
-	_, err := fmt.Fprintf(cmd.OutOrStdout(), "\n%s: %s\n", kernel.CUDA, outcome)
+	_, err := fmt.Fprintf(cmd.OutOrStdout(), "\n%s: %s: %v\n", kernel.CUDA, outcome, noGPU)
 	return err
 }
 

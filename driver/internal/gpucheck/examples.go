@@ -25,9 +25,10 @@ func (m *machine) search(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	m.host.MaxRows = 47
 	return m.with(ctx, config, func(e engine.Engine) error {
-		// Between them, these use every size of tile.
-		for _, rows := range []int{1, 7, m.host.MaxRows} {
+		// The last takes a second pass over the vectors, which uses every size of tile.
+		for _, rows := range []int{1, 32, m.host.MaxRows} {
 			queries := refsearch.Vectors(uint64(1+rows), rows, dim)
 			var outputs []tensor.Tensor
 			times, err := measure(m.batches/10_000+1, func(int) (err error) {

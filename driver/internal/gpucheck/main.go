@@ -27,6 +27,7 @@ type check struct {
 
 var checks = []check{
 	{"ready", "a kernel is ready after a round trip through every slot", (*machine).ready},
+	{"sandbox", "so is one that runs as a task does, with only its own card's device nodes", (*machine).sandboxed},
 	{"slots", "changing payloads come back right through reused slots", (*machine).slots},
 	{"latency", "the ring's round trip, beside a launch and wait", (*machine).latency},
 	{"relaunch", "a kernel that stops and is launched again loses no batch", (*machine).relaunch},

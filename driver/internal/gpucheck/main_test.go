@@ -37,14 +37,13 @@ func doubles(t *testing.T) (libraries string) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	path := library.NewCard(t).Path
-	card, err := cuda.OpenCard(path)
+	card, err := cuda.OpenCard(library.Path)
 	if err != nil {
 		t.Fatal(err)
 	}
 	h100 := nvmltest.H100()
 	h100.UUID = card.UUID
-	return filepath.Dir(path) + ":" + filepath.Dir(nvmltest.New(t, h100).Path)
+	return filepath.Dir(library.Path) + ":" + filepath.Dir(nvmltest.New(t, h100).Path)
 }
 
 func wantLines(t *testing.T, report string, lines ...string) {
@@ -65,7 +64,7 @@ func TestWithNoCardItSaysSoAndFails(t *testing.T) {
 
 func TestEveryCheckThatTheDoublesAllowPasses(t *testing.T) {
 	t.Parallel()
-	only := "ready|slots|latency|relaunch|search|idle|neighbours|kill|fault"
+	only := "ready|sandbox|slots|latency|relaunch|search|idle|neighbours|kill|fault"
 	if engine.FindTools(engine.Tools{}).CUDADriver == "" {
 		only += "|nvml" // A real nvidia-smi would disagree with the double.
 	}

@@ -78,10 +78,13 @@ func (c *Config) Validate() error {
 // IsBuilt reports whether the source is a file from `caravan kernel build`.
 func (c *Config) IsBuilt() bool { return builtFor(c.Source) != "" }
 
-// Backends returns those on which the source can run.
+// Backends returns those on which a task with this block may run.
 func (c *Config) Backends() []string {
-	if c.IsBuilt() {
+	switch {
+	case c.IsBuilt():
 		return []string{builtFor(c.Source)}
+	case c.Backend != Auto:
+		return []string{c.Backend}
 	}
 	return []string{CPU, CUDA}
 }

@@ -8,6 +8,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nomad-caravan/caravan/driver/internal/engine"
+	"github.com/nomad-caravan/caravan/internal/cudatest"
 	"github.com/nomad-caravan/caravan/internal/refsearch"
 	"github.com/nomad-caravan/caravan/internal/tensor"
 )
@@ -48,8 +50,20 @@ func TestOnAShareAKernelLeavesWhenIdleAndComesBackOnDemand(t *testing.T) {
 }
 
 func TestAKernelThatIsStoppedUnderLoadLosesNoBatchAndRunsNoneTwice(t *testing.T) {
-	host, card := cudaHost(t)
-	card.SetTimeout(true)
+	t.Run("for a display's watchdog", func(t *testing.T) {
+		host, card := cudaHost(t)
+		card.SetTimeout(true)
+		countThroughRelaunches(t, host, card)
+	})
+	t.Run("for a neighbour under MPS", func(t *testing.T) {
+		host, card := cudaHost(t)
+		host.GPUs.ShareGiB = 1
+		card.SetMPS(true)
+		countThroughRelaunches(t, host, card)
+	})
+}
+
+func countThroughRelaunches(t *testing.T, host engine.Host, card *cudatest.Double) {
 	e := open(t, withBody(t, `
 	for (int i = batch.thread; i < batch.in.x.size(); i += batch.threads) batch.out.y.data[i] = batch.in.x.data[i];
 	if (batch.thread == 0 && batch.in.x[0][0] < 0) batch.out.y[0][0] = *batch.scratch<int>();

@@ -67,6 +67,7 @@ func traps(ptx string) (found []string) {
 		"no acquiring poll in a loop":         !inLoop(ptx, "ld.acquire.sys"),
 		"a branch to itself":                  selfBranch(ptx),
 		"not exactly one release to the host": strings.Count(ptx, "st.release.sys") != 1,
+		"a barrier without its two fences":    !strings.Contains(ptx, "bar.sync") || strings.Count(ptx, "membar.gl") < 2*strings.Count(ptx, ".add.u64"),
 		"an atomic across the bus":            regexp.MustCompile(`\b(atom|red)\.\S*sys`).MatchString(ptx),
 		"printf, which would never be shown":  strings.Contains(ptx, "vprintf"),
 		"no manifest":                         !regexp.MustCompile(`\.global .* caravan_manifest\[32\]`).MatchString(ptx),
@@ -125,6 +126,10 @@ func TestTheChecksOfPTXCanFail(t *testing.T) {
 	if traps(strings.ReplaceAll(ptx, "ld.acquire.sys", "ld.global")) == nil {
 		t.Error("a poll through a plain pointer passed")
 	}
+	_, ptx = readPTX(t, withBody(t, "", ".whole_card = true"), 90)
+	if traps(ptx) != nil || traps(strings.Replace(ptx, "membar.gl", "", 1)) == nil {
+		t.Error("a missing fence makes no difference")
+	}
 }
 
 func TestWhatCUDAProgrammersWriteCompilesOnBothBackendsAndReadsCoherently(t *testing.T) {
@@ -137,7 +142,10 @@ func TestWhatCUDAProgrammersWriteCompilesOnBothBackendsAndReadsCoherently(t *tes
 __constant__ float scale = 2;
 static float sum(const float* __restrict__ x, int n) { float s = 0; for (int i = 0; i < n; i++) s += __ldg(x + i); return s; }
 __device__ __forceinline__ void run(const caravan::Batch& batch) {
-  __shared__ float4 partial[32];
+  static __shared__ float4 partial[32];
+  __shared__ __align__(16) int flags;
+  atomicOr(&flags, __shfl_xor_sync(~0u, make_int2(1, 2).x, 1, 16));
+  atomicSub(&flags, __float_as_int(__fdividef(M_PI, FLT_EPSILON)) & UINT32_MAX);
   partial[threadIdx.x / warpSize] = make_float4(sum(batch.in.x[0], batch.in.x.dim(0)), -INFINITY, FLT_MAX, NAN);
   __syncthreads();
   float value = __shfl_down_sync(~0u, partial[0].x, 1) + rsqrtf(scale) + __expf(1) + max(1, __popc(__ballot_sync(~0u, 1)));

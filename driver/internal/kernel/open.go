@@ -89,7 +89,7 @@ func checkBatchBytes(block string, specs []tensor.Spec, maxRows int) error {
 
 func (c *Config) startOnCPU(ctx context.Context, host engine.Host, plan program.Plan, e *kernelEngine) (err error) {
 	plan.Path, err = c.build(ctx, host, plan.Signature, func() (program.Compiler, error) {
-		return cpu.NewCompiler(ctx, host.Tools.Compiler, cpu.Native)
+		return cpu.NewCompiler(host.Tools.Compiler, cpu.Native)
 	})
 	if err != nil {
 		return err

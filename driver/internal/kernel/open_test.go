@@ -61,6 +61,8 @@ func TestBadResidentFilesNameTheField(t *testing.T) {
 		"not an .npy file":                                 {Path: writeFile(t, "v.npy", []byte("1,2,3\n4,5,6\n"))},
 		"datatype: …holds FP32, want FP16":                 {Path: writeFile(t, "v.npy", whole), Datatype: tensor.FP16},
 		"shape: …is [4, 3], so its rows are [3], want [4]": {Path: writeFile(t, "download", whole), Shape: tensor.Shape{4}},
+		"got an .npz archive":                              {Path: writeFile(t, "v.npz", []byte("PK\x03\x04"))},
+		"got a .csv file":                                  {Path: writeFile(t, "v.CSV", []byte("1,2\n")), Datatype: tensor.FP32},
 		"want at least one element":                        {Path: writeFile(t, "v.npy", npyBytes(t, nil, 0, 3))},
 		"got 13 bytes, want whole rows of FP32 [3]":        {Path: writeFile(t, "v.bin", make([]byte, 13)), Datatype: tensor.FP32, Shape: tensor.Shape{3}},
 	} {
@@ -137,7 +139,7 @@ func TestBuildsAreCachedByContent(t *testing.T) {
 
 func TestABuiltKernelNeedsNoCompilerButMustMatchTheJobspec(t *testing.T) {
 	c, host := echoConfig(t), cpuHost()
-	compiler, err := cpu.NewCompiler(t.Context(), host.Tools.Compiler, cpu.Native)
+	compiler, err := cpu.NewCompiler(host.Tools.Compiler, cpu.Native)
 	if err != nil {
 		t.Fatal(err)
 	}

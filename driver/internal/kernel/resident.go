@@ -15,6 +15,9 @@ import (
 	"github.com/nomad-caravan/caravan/internal/tensor"
 )
 
+// otherFormats hold numbers too, and would be read as wrong ones whenever their size happened to fit.
+var otherFormats = strings.Fields(".csv .tsv .txt .json .jsonl .gz .zip .parquet .pkl .pt .safetensors .h5 .fvecs")
+
 // residentFile is an open file whose size and header agree with its block.
 type residentFile struct {
 	io.Closer
@@ -45,8 +48,11 @@ func (r Resident) open() (_ residentFile, err error) {
 
 	magic := make([]byte, len(npy.Magic))
 	_, _ = file.ReadAt(magic, 0) // A shorter file is raw bytes.
-	if string(magic) == npy.Magic || strings.EqualFold(filepath.Ext(r.Path), ".npy") {
+	switch extension := strings.ToLower(filepath.Ext(r.Path)); {
+	case string(magic) == npy.Magic || extension == ".npy" || extension == ".npz":
 		return r.openArray(file, info.Size())
+	case r.datatype() != tensor.Uint8 && slices.Contains(otherFormats, extension):
+		return residentFile{}, fmt.Errorf("path: got a %s file, want an .npy file or raw %v numbers", extension, r.Datatype)
 	}
 	return r.openRaw(file, int(info.Size()))
 }

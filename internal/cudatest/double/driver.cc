@@ -36,7 +36,7 @@ size_t allocated;
 int retained;
 
 thread_local bool has_context, in_kernel;
-std::atomic<int> running, faulted, timeout, launches, other_calls;
+std::atomic<int> running, faulted, timeout, mps, launches, other_calls;
 struct sigaction host_handler[NSIG];
 
 // A fault on a card ends the kernel's threads, and not the process.
@@ -86,6 +86,7 @@ void run_block(void* copy, std::string name, unsigned block, unsigned blocks, un
 extern "C" {
 
 void double_set_timeout(int on) { timeout = on; }
+void double_set_mps(int on) { mps = on; }
 int double_running() { return running; }
 int double_launches() { return launches; }
 int double_other_calls() { return other_calls; }
@@ -114,6 +115,7 @@ int cuDeviceGetAttribute(int* value, int attribute, int) {
     case 19: case 95: return *value = 1, ok;
     case 75: return *value = 9, ok;
     case 76: return *value = 0, ok;
+    case 133: return *value = mps, ok;
   }
   return 1;
 }

@@ -1,6 +1,7 @@
 package cpu
 
 import (
+	"bufio"
 	"context"
 	"embed"
 	"errors"
@@ -31,7 +32,7 @@ type compiler struct {
 
 // NewCompiler returns the system's C++ compiler, set to build for a target such
 // as [Native] or "x86-64-v3".
-func NewCompiler(ctx context.Context, path, target string) (program.Compiler, error) {
+func NewCompiler(path, target string) (program.Compiler, error) {
 	if path == "" {
 		return nil, engine.Permanent(errors.New("found no C++ compiler: install g++ or clang++, or use a .so from `caravan kernel build`"))
 	}
@@ -44,14 +45,29 @@ func NewCompiler(ctx context.Context, path, target string) (program.Compiler, er
 		"-x", "c++", "-std=c++20", "-O3", arch + target, "-fopenmp-simd", "-fno-math-errno", "-fno-strict-aliasing",
 		"-fno-exceptions", "-fPIC", "-fvisibility=hidden", "-pthread",
 	}
-	// The predefined macros give the compiler's version and what "native" means here.
-	probe := exec.CommandContext(ctx, path, slices.Concat(flags, []string{"-dM", "-E", "-"})...)
-	macros, err := probe.CombinedOutput()
+	// Asking the compiler for its version and its target would be most of the time that a restart takes.
+	file, err := os.Stat(path)
 	if err != nil {
-		reason, _, _ := strings.Cut(string(macros), "\n")
-		return nil, fmt.Errorf("run %s: %w: %s", path, err, reason)
+		return nil, fmt.Errorf("find the C++ compiler: %w", err)
 	}
-	return compiler{path: path, flags: flags, identity: fmt.Sprint(flags, string(macros))}, nil
+	features, err := processorFeatures()
+	return compiler{path: path, flags: flags, identity: fmt.Sprint(path, file.Size(), file.ModTime().UnixNano(), flags, features)}, err
+}
+
+// processorFeatures is what [Native] means here: a disk, and so a cache, can move to another machine.
+func processorFeatures() (string, error) {
+	file, err := os.Open("/proc/cpuinfo")
+	if err != nil {
+		return "", err
+	}
+	defer file.Close()
+	lines := bufio.NewScanner(file)
+	for lines.Scan() {
+		if line := lines.Text(); strings.HasPrefix(line, "flags") || strings.HasPrefix(line, "Features") {
+			return line, nil
+		}
+	}
+	return "", lines.Err()
 }
 
 func (c compiler) Identity() string { return c.identity }

@@ -12,6 +12,7 @@ import (
 	"time"
 	"unsafe"
 
+	"github.com/dustin/go-humanize"
 	"github.com/ebitengine/purego"
 	"golang.org/x/sys/unix"
 
@@ -150,7 +151,8 @@ func (k *Kernel) loadResident(resident program.Resident) ([]byte, error) {
 func (k *Kernel) mmap(bytes int) ([]byte, error) {
 	memory, err := unix.Mmap(-1, 0, bytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err != nil {
-		return nil, fmt.Errorf("map %d bytes: %w", bytes, err)
+		// Linux refuses only what the node could never hold. A task's own limit is met later, as pages are used.
+		return nil, engine.Permanent(fmt.Errorf("map %s: %w", humanize.IBytes(uint64(bytes)), err))
 	}
 	k.mappings = append(k.mappings, memory)
 	return memory, nil

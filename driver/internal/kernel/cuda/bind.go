@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"slices"
 
 	"github.com/ebitengine/purego"
 )
@@ -16,9 +17,9 @@ type callError struct {
 
 func (e callError) Error() string { return fmt.Sprintf("%s: %s (%d)", e.symbol, e.name, e.code) }
 
-func hasCode(err error, code int32) bool {
+func hasCode(err error, codes ...int32) bool {
 	call, ok := errors.AsType[callError](err)
-	return ok && call.code == code
+	return ok && slices.Contains(codes, call.code)
 }
 
 // bind fills each field of the struct at api with the function that its symbol

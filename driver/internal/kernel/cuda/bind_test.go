@@ -73,6 +73,11 @@ func TestEveryFunctionIsTheOneThatCUDAsHeaderMeans(t *testing.T) {
 func TestConstantsAreThoseOfCUDAsHeader(t *testing.T) {
 	header := readCUDAHeader(t)
 	for name, value := range map[string]int{
+		"CUDA_ERROR_INVALID_IMAGE":                     errorInvalidImage,
+		"CUDA_ERROR_NO_BINARY_FOR_GPU":                 errorNoBinaryForGPU,
+		"CUDA_ERROR_INVALID_PTX":                       errorInvalidPTX,
+		"CUDA_ERROR_UNSUPPORTED_PTX_VERSION":           errorPTXVersion,
+		"CUDA_ERROR_INVALID_SOURCE":                    errorInvalidSource,
 		"CUDA_ERROR_NOT_READY":                         errorNotReady,
 		"CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT":     attributeSMs,
 		"CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT":      attributeTimeout,

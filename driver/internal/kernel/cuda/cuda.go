@@ -30,6 +30,8 @@ const (
 	idleStay = 2 * time.Millisecond
 	// Well within the seconds that a display's watchdog allows.
 	timeoutStay = 500 * time.Millisecond
+	// MPS has no time slices, so a neighbour's launch waits for the SMs that we hold.
+	mpsStay = 20 * time.Millisecond
 )
 
 // Kernel is a kernel on a card. One goroutine, its owner, makes all CUDA calls
@@ -187,6 +189,11 @@ func (k *Kernel) rest(timer *time.Timer) (closing bool) {
 // kernel that polls would use all of its turn.
 func (k *Kernel) yields() bool { return k.shareBytes > 0 || k.card.Timeout }
 
+// overstays reports whether the kernel must leave for a moment, however busy it is.
+func (k *Kernel) overstays(stay time.Duration) bool {
+	return k.card.Timeout && stay >= timeoutStay || k.card.MPS && k.shareBytes > 0 && stay >= mpsStay
+}
+
 // steer launches the kernel, asks it to leave, and notices when it has.
 func (k *Kernel) steer(now time.Time, closing bool) error {
 	if k.active.Swap(false) || len(k.waiters) > 0 {
@@ -199,7 +206,7 @@ func (k *Kernel) steer(now time.Time, closing bool) error {
 		}
 		return nil
 	case resident:
-		if closing || k.yields() && now.Sub(k.lastBatch) >= idleStay || k.card.Timeout && now.Sub(k.launched) >= timeoutStay {
+		if closing || k.yields() && now.Sub(k.lastBatch) >= idleStay || k.overstays(now.Sub(k.launched)) {
 			k.presence = leaving
 			k.Stop()
 		} else if now.Sub(k.queried) < busyQueryPeriod {

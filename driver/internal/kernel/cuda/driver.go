@@ -49,7 +49,12 @@ type driver struct {
 
 // Values from cuda.h.
 const (
-	errorNotReady = 600
+	errorInvalidImage   = 200
+	errorNoBinaryForGPU = 209
+	errorInvalidPTX     = 218
+	errorPTXVersion     = 222
+	errorInvalidSource  = 300
+	errorNotReady       = 600
 
 	attributeSMs         = 16
 	attributeTimeout     = 17

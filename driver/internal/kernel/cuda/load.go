@@ -28,7 +28,7 @@ const (
 func (k *Kernel) prepare(plan program.Plan) error {
 	manifest, err := k.load(plan)
 	if err != nil {
-		return engine.Permanent(fmt.Errorf("kernel.source: %w", err))
+		return fmt.Errorf("kernel.source: %w", err)
 	}
 	workspaceBytes, err := k.fit(&plan, manifest)
 	if err != nil {
@@ -59,7 +59,7 @@ func (k *Kernel) prepare(plan program.Plan) error {
 func (k *Kernel) load(plan program.Plan) (manifest program.Manifest, err error) {
 	if !strings.EqualFold(filepath.Ext(plan.Path), ".ptx") {
 		if err := program.CheckELF(plan.Path); err != nil {
-			return manifest, err
+			return manifest, engine.Permanent(err)
 		}
 	}
 	image, err := os.ReadFile(plan.Path)
@@ -67,20 +67,24 @@ func (k *Kernel) load(plan program.Plan) (manifest program.Manifest, err error) 
 		return manifest, err
 	}
 	var module handle
-	if err := k.driver.ModuleLoad(&module, &append(image, 0)[0]); err != nil {
-		return manifest, fmt.Errorf("%s (sm_%d) cannot load it; it must be built for that card, by an NVRTC no newer than the driver: %w", k.card.Name, k.card.Arch, err)
+	switch err := k.driver.ModuleLoad(&module, &append(image, 0)[0]); {
+	case hasCode(err, errorInvalidImage, errorNoBinaryForGPU, errorInvalidPTX, errorPTXVersion, errorInvalidSource):
+		return manifest, engine.Permanent(fmt.Errorf("%s (sm_%d) cannot load it; it must be built for that card, by an NVRTC no newer than the driver: %w",
+			k.card.Name, k.card.Arch, err))
+	case err != nil:
+		return manifest, err
 	}
 	var address, bytes uintptr
 	if err := errors.Join(
 		k.driver.ModuleFunction(&k.function, module, "caravan_serve"),
 		k.driver.ModuleGlobal(&address, &bytes, module, program.ManifestSymbol),
 	); err != nil {
-		return manifest, fmt.Errorf("it is not from `caravan kernel build`: %w", err)
+		return manifest, engine.Permanent(fmt.Errorf("it is not from `caravan kernel build`: %w", err))
 	}
 	if err := k.driver.Download(unsafe.Pointer(&manifest), address, min(bytes, unsafe.Sizeof(manifest))); err != nil {
 		return manifest, err
 	}
-	return manifest, manifest.Check(plan.Signature)
+	return manifest, engine.Permanent(manifest.Check(plan.Signature))
 }
 
 // fit chooses the grid and the lanes, and returns the bytes of a lane's workspace.

@@ -13,9 +13,13 @@
 #define __host__
 #define __constant__
 #define __forceinline__ inline __attribute__((always_inline))
-#define __shared__ static thread_local
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define __shared__ thread_local
 #define __expf expf
 #define __logf logf
+#define __powf powf
+#define __sinf sinf
+#define __cosf cosf
 
 namespace caravan {
 constexpr int warp_size = 1;
@@ -30,16 +34,18 @@ struct alignas(8) int2 { int x, y; };
 struct alignas(16) int4 { int x, y, z, w; };
 inline float2 make_float2(float x, float y) { return {x, y}; }
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+inline int2 make_int2(int x, int y) { return {x, y}; }
+inline int4 make_int4(int x, int y, int z, int w) { return {x, y, z, w}; }
 
 inline void __syncthreads() {}
 inline void __syncwarp(unsigned = ~0u) {}
 inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 [[noreturn]] inline void __trap() { __builtin_trap(); }
 
-template <class T> T __shfl_sync(unsigned, T value, int) { return value; }
-template <class T> T __shfl_xor_sync(unsigned, T value, int) { return value; }
-template <class T> T __shfl_up_sync(unsigned, T value, unsigned) { return value; }
-template <class T> T __shfl_down_sync(unsigned, T value, unsigned) { return value; }
+template <class T> T __shfl_sync(unsigned, T value, int, int = 1) { return value; }
+template <class T> T __shfl_xor_sync(unsigned, T value, int, int = 1) { return value; }
+template <class T> T __shfl_up_sync(unsigned, T value, unsigned, int = 1) { return value; }
+template <class T> T __shfl_down_sync(unsigned, T value, unsigned, int = 1) { return value; }
 inline int __any_sync(unsigned, int vote) { return vote != 0; }
 inline int __all_sync(unsigned, int vote) { return vote != 0; }
 inline unsigned __ballot_sync(unsigned, int vote) { return vote != 0; }
@@ -51,7 +57,11 @@ inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
-// A template, so that it gives way to the one in C libraries that follow C23.
+inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
+inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+inline float __fdividef(float a, float b) { return a / b; }
+// Templates, so that they give way to the ones in C libraries that follow C23.
+template <class = void> double rsqrt(double value) { return 1 / sqrt(value); }
 template <class = void> float rsqrtf(float value) { return 1 / sqrtf(value); }
 
 namespace caravan::detail {
@@ -83,10 +93,20 @@ inline uint16_t half_bits(float value) {
 
 }  // namespace caravan::detail
 
-template <class T, class V> T atomicAdd(T* at, V v) { return caravan::detail::atomically(at, [=](T old) { return old + T(v); }); }
-template <class T, class V> T atomicMin(T* at, V v) { return caravan::detail::atomically(at, [=](T old) { return min(old, T(v)); }); }
-template <class T, class V> T atomicMax(T* at, V v) { return caravan::detail::atomically(at, [=](T old) { return max(old, T(v)); }); }
-template <class T, class V> T atomicExch(T* at, V v) { return caravan::detail::atomically(at, [=](T) { return T(v); }); }
+#define CARAVAN_ATOMIC(name, next)                                                      \
+  template <class T, class V>                                                           \
+  T name(T* at, V value) {                                                              \
+    return caravan::detail::atomically(at, [v = T(value)](T old) -> T { return next; }); \
+  }
+CARAVAN_ATOMIC(atomicAdd, old + v)
+CARAVAN_ATOMIC(atomicSub, old - v)
+CARAVAN_ATOMIC(atomicMin, min(old, v))
+CARAVAN_ATOMIC(atomicMax, max(old, v))
+CARAVAN_ATOMIC(atomicAnd, old & v)
+CARAVAN_ATOMIC(atomicOr, old | v)
+CARAVAN_ATOMIC(atomicXor, old ^ v)
+CARAVAN_ATOMIC(atomicExch, v)
+
 template <class T, class U, class V> T atomicCAS(T* at, U expected, V v) {
   return caravan::detail::atomically(at, [=](T old) { return old == T(expected) ? T(v) : old; });
 }

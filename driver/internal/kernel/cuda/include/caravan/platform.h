@@ -7,7 +7,7 @@
 // a word for as long as a kernel runs: for a resident one, across batches.
 #define __restrict__
 #define __restrict
-#define __ldg(at) (*(at))
+#define __ldg(...) (*(__VA_ARGS__))
 
 #include <caravan/ptx.h>
 

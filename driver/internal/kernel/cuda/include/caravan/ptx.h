@@ -12,7 +12,15 @@ typedef unsigned uint32_t;
 typedef unsigned long uint64_t;
 
 #define INT32_MAX 0x7fffffff
-#define FLT_MAX 3.402823466e+38f
+#define INT32_MIN (-INT32_MAX - 1)
+#define UINT32_MAX 0xffffffffu
+#define INT64_MAX 0x7fffffffffffffffl
+#define INT64_MIN (-INT64_MAX - 1)
+#define UINT64_MAX 0xfffffffffffffffful
+#define FLT_MAX 0x1.fffffep127f
+#define FLT_MIN 0x1p-126f
+#define FLT_EPSILON 0x1p-23f
+#define M_PI 3.14159265358979323846
 #define INFINITY __uint_as_float(0x7f800000)
 #define NAN __uint_as_float(0x7fc00000)
 
