@@ -305,31 +305,37 @@ func (f *fixture) shell(script string) (string, bool) {
 
 // batch runs one row that starts with the given numbers.
 func (f *fixture) batch(first ...float32) error {
+	_, err := f.run(append(first, make([]float32, 16-len(first))...))
+	return err
+}
+
+// run runs rows of 16 numbers as one batch.
+func (f *fixture) run(x []float32) (y []float32, err error) {
 	conn, err := replica.Dial(f.t.Context(), f.addr, "")
 	if err != nil {
-		return err
+		return nil, err
 	}
 	defer conn.Close()
-	x := tensor.Data(append(first, make([]float32, 16-len(first))...))
+	input := tensor.Tensor{Name: "x", Datatype: tensor.FP32, Shape: tensor.Shape{int64(len(x) / 16), 16}, Data: tensor.Data(x)}
 	for sent := false; ; {
 		m, err := conn.Receive()
 		switch m := m.(type) {
 		case nil:
-			return err
+			return nil, err
 		case replica.Ready:
 			conn.Send(replica.Want{})
 		case replica.Recall:
 			conn.Send(replica.Return{Credits: 1})
 		case replica.Grant:
 			if !sent {
-				conn.Send(replica.Batch{Inputs: []tensor.Tensor{{Name: "x", Datatype: tensor.FP32, Shape: tensor.Shape{1, 16}, Data: x}}})
+				conn.Send(replica.Batch{Inputs: []tensor.Tensor{input}})
 			}
 			sent = true
 		case replica.Result:
 			if m.Failure != "" {
-				return errors.New(m.Failure)
+				return nil, errors.New(m.Failure)
 			}
-			return nil
+			return tensor.Numbers[float32](m.Outputs[0].Data), nil
 		}
 	}
 }

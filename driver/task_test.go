@@ -91,6 +91,20 @@ func TestRestartKeepsCountersAndLosesNothing(t *testing.T) { // K4
 	must(t, f.batch(echo))
 }
 
+func TestFullSlotComesBackAndOneRowMoreIsRejected(t *testing.T) { // K5
+	t.Parallel()
+	f := newFixture(t, tree{"batching": tree{"max_rows": 3}}).start()
+	x := make([]float32, 4*16)
+	for i := range x {
+		x[i] = float32(i)
+	}
+	_, err := f.run(x)
+	wantText(t, errorText(err), "got 4 rows, want 1 to 3")
+	if y, err := f.run(x[:3*16]); err != nil || !slices.Equal(y, x[:3*16]) {
+		t.Errorf("got %v and %v, want the three rows back", y, err)
+	}
+}
+
 func TestCrashTakesTheWholeTreeAndIsRestartedInPlace(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, tree{"hook": []any{hook("failure", `echo "$CARAVAN_CAUSE: $CARAVAN_LAST_ERROR"`)}}).start()
