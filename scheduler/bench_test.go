@@ -22,17 +22,20 @@ import (
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 )
 
-// slowLane is one lane that takes the same time over any batch.
+// slowLane is one lane that takes the same time over any batch. It reports the
+// time that they really took, which a busy machine stretches.
 func slowLane(b *testing.B, busy time.Duration) replica.RunFunc {
 	var lane sync.Mutex
 	timer, err := alarm.New()
 	if err != nil {
 		b.Fatal(err)
 	}
+	var batches, total time.Duration
 	b.Cleanup(func() {
 		lane.Lock()
 		defer lane.Unlock()
 		timer.Close()
+		b.ReportMetric(float64(total)/float64(max(batches, 1))/float64(time.Millisecond), "ms/batch")
 	})
 	return func(inputs []tensor.Tensor) ([]tensor.Tensor, time.Duration, error) {
 		lane.Lock()
@@ -41,6 +44,7 @@ func slowLane(b *testing.B, busy time.Duration) replica.RunFunc {
 		timer.Set(start.Add(busy))
 		timer.Wait()
 		outputs, _, err := echo(inputs)
+		batches, total = batches+1, total+time.Since(start)
 		return outputs, time.Since(start), err
 	}
 }
@@ -132,6 +136,7 @@ func BenchmarkPriority(b *testing.B) {
 		low.Wait()
 	}
 	for priority, all := range times {
+		b.ReportMetric(float64(percentile(all, 50))/float64(busy), priority+"-p50-batches")
 		b.ReportMetric(float64(percentile(all, 99))/float64(busy), priority+"-p99-batches")
 	}
 }
