@@ -38,7 +38,7 @@ func (s *supervisor) Launch() (lifecycle.Worker, *lifecycle.Failure) {
 		}
 	}
 	if s.workers.last != nil {
-		s.workers.last.close()
+		s.workers.last.Close()
 	}
 	s.workers.last = w
 	w.begin(func() { time.AfterFunc(standbyDelay, s.prepareStandby) })
@@ -75,7 +75,7 @@ func (s *supervisor) takeStandbyLocked() *workerProcess {
 	}
 	select {
 	case <-w.Exited():
-		w.close()
+		w.Close()
 		return nil
 	default:
 		return w
@@ -88,7 +88,7 @@ func (s *supervisor) Rest() {
 	defer s.workers.mu.Unlock()
 	if w := s.takeStandbyLocked(); w != nil {
 		w.Process.Kill()
-		w.close()
+		w.Close()
 	}
 	s.workers.listener.Close()
 	s.workers.listener = nil

@@ -66,7 +66,7 @@ func (s *supervisor) spawn(listener *os.File) (*workerProcess, *lifecycle.Failur
 		Files: []*os.File{theirs, listener, page},
 	})
 	if failure != nil {
-		w.close()
+		w.Close()
 		return nil, failure
 	}
 	return w, nil
@@ -78,7 +78,8 @@ func (w *workerProcess) begin(ready func()) {
 	go w.listen(ready)
 }
 
-func (w *workerProcess) close() {
+// Close frees the socket and the meter.
+func (w *workerProcess) Close() {
 	w.control.Close()
 	w.Meter.Close()
 }
