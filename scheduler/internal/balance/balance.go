@@ -29,8 +29,9 @@ func InFlight(call *pipeline.Call) error {
 	report := call.Statistic("in flight", "rows")
 	for i, c := range call.Candidates {
 		if rows, known := c.Figure(pipeline.InFlight); known {
-			report(i, rows)
-			call.Set(i, -soft(rows, 32))
+			if report(i, rows); rows > 0 {
+				call.Set(i, -soft(rows, 32))
+			}
 		}
 	}
 	return nil

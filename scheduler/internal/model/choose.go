@@ -48,6 +48,11 @@ func (m *Model) rank(req *Request, candidates []pipeline.Candidate) bool {
 // best returns the highest ranked of the candidates that are open and willing, or
 // nil. It asks as few as it can whether they are willing, since that is dear.
 func (m *Model) best(candidates []pipeline.Candidate, open, willing func(*Replica) bool) *Replica {
+	if i, found := m.decision.Best(); found {
+		if r := (*Replica)(candidates[i].(*candidate)); open(r) && willing(r) {
+			return r
+		}
+	}
 	for {
 		var best *Replica
 		top := math.Inf(-1)

@@ -199,6 +199,9 @@ func (m *Model) hangUp(now time.Time, r *Replica, why error) {
 // watchReplicas ends the connections, and drops the replicas, whose time has come.
 func (m *Model) watchReplicas() {
 	m.replicas = slices.DeleteFunc(m.replicas, func(r *Replica) bool {
+		if r.state == api.Ready && len(r.flights) == 0 && r.unlisted.IsZero() { // Most are, and this runs at every step.
+			return false
+		}
 		if !r.unlisted.IsZero() && r.state != api.Connecting && r.state != api.Draining && m.reached(r.unlisted.Add(unlistedGrace)) {
 			r.state, m.changed = api.Draining, true
 		}

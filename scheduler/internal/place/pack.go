@@ -8,6 +8,8 @@ const (
 	setWeight = 0.2
 	// scarcityWeight is for leaving a kind of card to the demands that need it.
 	scarcityWeight = 0.1
+	// holeWeight is for keeping large gaps large, for demands that the mix lacks.
+	holeWeight = 0.02
 	// fullnessWeight is for filling one node before starting on another.
 	fullnessWeight = 0.003
 )
@@ -40,11 +42,12 @@ func Pack(call *pipeline.Call) error {
 			k, taken := f.kindOf(card), d.takes(card)
 			then.count(k, card.Free, -1)
 			then.count(k, card.Free-taken, 1)
-			price += float64(taken) * k.scarcity
+			// The second part is the fall in the square of what is free.
+			price += float64(taken) * (scarcityWeight*k.scarcity + holeWeight*card.part(2*card.Free-taken))
 		}
 		added := f.waste(&then) - before
 		report(i, added/f.largest)
-		call.Set(i, -(added+scarcityWeight*price+fullnessWeight*then.usable)/f.largest)
+		call.Set(i, -(added+price+fullnessWeight*then.usable)/f.largest)
 	}
 	return nil
 }

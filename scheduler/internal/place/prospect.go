@@ -6,9 +6,11 @@ import (
 	"slices"
 )
 
-// impatience is the chance, against 1 for the next request, that none comes. It
-// keeps a gap that only a rare request fits from counting as filled.
-const impatience = 0.02
+// impatience is the chance that a gap is given up on, each time that a request is
+// too large for it. It keeps one that only a rare request fits from counting as filled.
+const impatience = 0.01
+
+const roundingError = 1e-6
 
 // prospect is what is expected to become of the free part of a card.
 type prospect struct {
@@ -24,12 +26,11 @@ type prospect struct {
 // it worse, since that request can go elsewhere.
 func prospectsOf(mix Mix, c *Card) []prospect {
 	type class struct{ count, cpu, memory float64 }
-	classes, total := map[int]class{}, 0.0
+	classes := map[int]class{}
 	for _, s := range mix.shapes {
 		if s.needsGPU() && s.suits(c) {
 			k, n, cards := classes[s.takes(c)], float64(s.count), float64(s.count*s.cardsNeeded())
 			classes[s.takes(c)] = class{k.count + cards, k.cpu + n*float64(s.CPU), k.memory + n*float64(s.Memory)}
-			total += cards
 		}
 	}
 	sizes := slices.Sorted(maps.Keys(classes))
@@ -37,7 +38,11 @@ func prospectsOf(mix Mix, c *Card) []prospect {
 	for free := 1; free <= c.Size; free++ {
 		n, _ := slices.BinarySearch(sizes, free+1)
 		fitting := slices.SortedStableFunc(slices.Values(sizes[:n]), func(a, b int) int { return cmp.Compare(all[free-a].gap, all[free-b].gap) })
-		weight := impatience * max(1, total)
+		tooLarge := 0.0
+		for _, size := range sizes[n:] {
+			tooLarge += classes[size].count
+		}
+		weight := impatience*tooLarge + roundingError
 		gap, cpu, memory := weight*float64(free), 0.0, 0.0
 		for _, size := range fitting {
 			k, rest := classes[size], all[free-size]
@@ -83,7 +88,6 @@ func strainOf(mix Mix, cardSize int, resource func(Demand) int) *strain {
 }
 
 func (s *strain) at(free, needs float64) float64 {
-	const roundingError = 1e-6
 	if needs < roundingError || free >= needs*strainRange {
 		return 0
 	}

@@ -40,7 +40,7 @@ func readCluster(path string) (cluster, error) {
 		if models[model] == "" {
 			models[model] = model
 		}
-		_, c.inGiB = r.columns["gpu_gib"]
+		c.inGiB = r.has("gpu_gib")
 		n.Cards = readCards(r, n.ID, models[model], c.inGiB)
 		c.nodes = append(c.nodes, n)
 	})
@@ -98,7 +98,7 @@ func readPods(path string, inGiB bool) ([]place.Demand, error) {
 	var pods []place.Demand
 	err = readTable(path, text, []string{"cpu_milli", "memory_mib", "num_gpu", share}, func(r *row) {
 		d := place.Demand{CPU: r.number("cpu_milli", maxNumber), Memory: r.number("memory_mib", maxNumber), Cards: r.number("num_gpu", maxCardsPerNode)}
-		if _, named := r.columns["name"]; named && r.text("name") == "" {
+		if r.has("name") && r.text("name") == "" {
 			r.fail("name: got nothing, want the pod's name")
 		}
 		if d.Share = readShare(r, d.Cards, inGiB); d.Share > 0 {

@@ -49,9 +49,8 @@ func Command(load func(path string) (Settings, error)) *cobra.Command {
 
 // find also takes a name as a paper writes it, such as BestFit.
 func (c *common) find(among policy.Pipelines) (*pipeline.Pipeline, error) {
-	bare := strings.NewReplacer("_", "", "-", "").Replace
 	for name := range among {
-		if among[c.policy] == nil && strings.EqualFold(bare(name), bare(c.policy)) {
+		if among[c.policy] == nil && bare(name) == bare(c.policy) {
 			c.policy = name
 		}
 	}

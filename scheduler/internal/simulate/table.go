@@ -17,21 +17,24 @@ import (
 	"golang.org/x/text/transform"
 )
 
-// readText returns a file as UTF-8, going by its byte order mark if it has one.
+// readText returns a file as UTF-8, going by its byte order mark if it has one,
+// and with Unix line ends.
 func readText(path string) ([]byte, error) {
 	raw, err := os.ReadFile(path)
 	if err != nil {
 		return nil, err
 	}
 	text, _, err := transform.Bytes(unicode.BOMOverride(unicode.UTF8.NewDecoder()), raw)
-	return text, err
+	return bytes.ReplaceAll(bytes.ReplaceAll(text, []byte("\r\n"), []byte("\n")), []byte("\r"), []byte("\n")), err
 }
 
 // row is a line of a table. Its methods keep the first error, and then return zeros.
 type row struct {
 	columns map[string]int
 	cells   []string
-	err     error
+	// commaGroups says that a comma within a number cannot be a decimal mark.
+	commaGroups bool
+	err         error
 }
 
 // readTable calls each for the rows of a CSV file. The header is the first line
@@ -41,7 +44,7 @@ func readTable(path string, text []byte, required []string, each func(*row)) err
 	if err != nil {
 		return fmt.Errorf("%s: %w", path, err)
 	}
-	r := row{columns: map[string]int{}}
+	r := row{columns: map[string]int{}, commaGroups: reader.Comma == ','}
 	for i, name := range header {
 		if _, twice := r.columns[name]; twice && name != "" {
 			return fmt.Errorf("%s: got the column %.40q twice, want it once", path, name)
@@ -56,7 +59,7 @@ func readTable(path string, text []byte, required []string, each func(*row)) err
 			return nil
 		case err != nil:
 			return fmt.Errorf("%s: %w", path, err)
-		case blank(r.cells) || slices.Equal(columnNames(r.cells), header):
+		case blank(r.cells) || isTotal(r.cells[0]) || slices.Equal(columnNames(r.cells), header):
 			continue
 		case len(r.cells) > len(header) && !blank(r.cells[len(header):]):
 			r.fail("got %d cells, want %d as in the header", len(r.cells), len(header))
@@ -80,7 +83,7 @@ func findHeader(text []byte, required []string) (*csv.Reader, []string, error) {
 		for range maxTitleLines {
 			cells, _ := reader.Read() // A line that cannot be read is not the header.
 			names := columnNames(cells)
-			lacks := slices.DeleteFunc(slices.Clone(required), func(name string) bool { return slices.Contains(names, name) })
+			lacks := slices.DeleteFunc(slices.Clone(required), func(name string) bool { return slices.Contains(names, bare(name)) })
 			if len(lacks) == 0 {
 				return reader, names, nil
 			} else if len(lacks) < len(missing) {
@@ -94,9 +97,23 @@ func findHeader(text []byte, required []string) (*csv.Reader, []string, error) {
 func columnNames(cells []string) []string {
 	names := make([]string, len(cells))
 	for i, cell := range cells {
-		names[i] = strings.ToLower(strings.Join(strings.Fields(cell), "_"))
+		names[i] = bare(cell)
 	}
 	return names
+}
+
+var nameMarks = strings.NewReplacer("_", "", "-", "", " ", "")
+
+// bare is a name without what differs between ways of writing it.
+func bare(name string) string { return strings.ToLower(nameMarks.Replace(strings.TrimSpace(name))) }
+
+func isTotal(cell string) bool {
+	return slices.Contains([]string{"total", "totals", "grandtotal", "sum"}, strings.TrimSuffix(bare(cell), ":"))
+}
+
+func (r *row) has(column string) bool {
+	_, ok := r.columns[bare(column)]
+	return ok
 }
 
 func blank(cells []string) bool {
@@ -111,7 +128,7 @@ func (r *row) fail(format string, args ...any) {
 
 // text is empty if the column is absent.
 func (r *row) text(column string) string {
-	if i, ok := r.columns[column]; ok && i < len(r.cells) {
+	if i, ok := r.columns[bare(column)]; ok && i < len(r.cells) {
 		return strings.TrimSpace(r.cells[i])
 	}
 	return ""
@@ -119,9 +136,11 @@ func (r *row) text(column string) string {
 
 var (
 	// A spreadsheet writes 12 as 12.0 or 12,00, and 12000 as 12,000 or 12.000.
-	// With three digits after one mark, there is no telling which was meant.
+	// With three digits after the mark, only the file's separator can tell which.
 	zeroDecimals = regexp.MustCompile(`^(\d+)[.,](?:0{1,2}|0{4,})$`)
 	spacedDigits = regexp.MustCompile(`^\d{1,3}(?:[ '’\x{a0}\x{202f}]\d{3})+$`)
+	commaDigits  = regexp.MustCompile(`^\d{1,3}(?:,\d{3})+$`)
+	exponent     = regexp.MustCompile(`^\d(?:\.\d+)?[eE]\+?\d\d?$`)
 	notDigit     = regexp.MustCompile(`\D`)
 )
 
@@ -133,7 +152,10 @@ func (r *row) number(column string, most int) int {
 	case err == nil:
 	case zeroDecimals.MatchString(text):
 		n, err = strconv.Atoi(zeroDecimals.FindStringSubmatch(text)[1])
-	case spacedDigits.MatchString(text):
+	case exponent.MatchString(text):
+		v, _ := strconv.ParseFloat(text, 64)
+		n, err = strconv.Atoi(strconv.FormatFloat(v, 'f', -1, 64))
+	case spacedDigits.MatchString(text) || r.commaGroups && commaDigits.MatchString(text):
 		n, err = strconv.Atoi(notDigit.ReplaceAllString(text, ""))
 	}
 	if err != nil || n < 0 || n > most {

@@ -66,14 +66,16 @@ func readAzure(path string, text []byte) (calls []call, err error) {
 	return calls, err
 }
 
-// time takes only the forms that put the year first, and so can be read one way.
+// time takes only the forms that can be read one way.
 func (r *row) time(column string) time.Time {
-	for _, layout := range []string{time.DateTime, time.RFC3339, "2006-01-02T15:04:05", "2006-01-02 15:04:05Z07:00", "2006/01/02 15:04:05"} {
+	for _, layout := range []string{
+		time.DateTime, time.RFC3339, "2006-01-02T15:04:05", "2006-01-02 15:04:05Z07:00", "2006/01/02 15:04:05", "2.1.2006 15:04:05", "2 Jan 2006 15:04:05",
+	} {
 		if t, err := time.Parse(layout, r.text(column)); err == nil {
 			return t
 		}
 	}
-	r.fail("%s: got %.40q, want a time such as 2023-11-16 18:17:03.979", column, r.text(column))
+	r.fail("%s: got %.40q, want a time such as 2023-11-16 18:17:03.979, with the year first", column, r.text(column))
 	return time.Time{}
 }
 

@@ -1,0 +1,59 @@
+package e2e
+
+import (
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/nomad-caravan/caravan/e2e/internal/cluster"
+	"github.com/nomad-caravan/caravan/internal/agent"
+	"github.com/nomad-caravan/caravan/internal/testenv"
+)
+
+func TestRoutingOnARealCluster(t *testing.T) {
+	t.Parallel()
+	c := cluster.Start(t, cluster.Options{})
+	allocs := map[string]string{}
+	for _, name := range []string{"fast", "spare"} {
+		spec := strings.Replace(newMoodyJob(t, c, name).String(), `"caravan"`, `"caravan", "caravan.model=routed"`, 1)
+		allocs[name] = c.RunJob(t, spec).WaitAllocs(t, "running", 1)[0].ID
+	}
+	// replicas counts, for a run of requests, those that each replica served.
+	replicas := func(url string, headers ...string) map[string]int {
+		served := map[string]int{}
+		for i := range 6 {
+			if reply, err := postEcho(t.Context(), url, "routed", i, headers...); err == nil {
+				served[reply.Replica]++
+			}
+		}
+		return served
+	}
+
+	t.Run("an affinity key keeps to one replica", func(t *testing.T) {
+		s := c.StartScheduler(t)
+		cluster.Wait(t, "both replicas serve", func() error { return cluster.Want(len(replicas(s.URL)), 2) })
+		cluster.Wait(t, "one replica serves the key", func() error {
+			served := replicas(s.URL, "Caravan-Affinity", "user-17")
+			return cluster.Want(max(served[allocs["fast"]], served[allocs["spare"]]), 6)
+		})
+	})
+
+	t.Run("the step example routes by its own step", func(t *testing.T) {
+		dir, binary := testenv.Path(t, "examples", "step"), filepath.Join(t.TempDir(), "step")
+		cluster.Output(t, exec.CommandContext(t.Context(), "go", "build", "-C", dir, "-buildvcs=false", "-o", binary))
+		addr := agent.Loopback(c.FreePort(t))
+		cmd := exec.Command(binary, "scheduler", "--listen", addr, "--config", filepath.Join(dir, "scheduler.hcl"))
+		cmd.Env = c.Env
+		cluster.Launch(t, "step", cmd)
+		cluster.Wait(t, "both replicas are ready", func() error {
+			status := exec.CommandContext(t.Context(), binary, "status", "--json")
+			status.Env = []string{"CARAVAN_ADDR=" + addr}
+			out, _ := status.Output()
+			return cluster.Want(strings.Count(string(out), `"state": "ready"`), 2)
+		})
+		if served := replicas("http://" + addr); served[allocs["fast"]] != 6 {
+			t.Errorf("got %v, want all on %s", served, allocs["fast"])
+		}
+	})
+}

@@ -1,0 +1,235 @@
+package model
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/internal/tensor"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/delay"
+	"github.com/nomad-caravan/caravan/scheduler/internal/monitor"
+	"github.com/nomad-caravan/caravan/scheduler/internal/policy"
+	"github.com/nomad-caravan/caravan/scheduler/pipeline"
+)
+
+// pair is a world of two replicas, with a built-in pipeline.
+func pair(t *testing.T, name string, limits delay.Limits) (w *world, a, b *peer) {
+	w = newWorld(t)
+	w.Route(Routing{Pipeline: policy.Builtin().Routing[name], Delay: limits})
+	return w, w.add(described(8)), w.add(described(8))
+}
+
+// serve sends requests one after another, and returns the index of each one's replica.
+func (w *world) serve(count int, result func(index int) replica.Result) (indexes string) {
+	for range count {
+		w.row(1)
+		for i, p := range w.peers {
+			if len(p.batches) > 0 {
+				w.pass(result(i).Busy)
+				p.reply(result(i))
+				indexes += strconv.Itoa(i)
+			}
+		}
+	}
+	return indexes
+}
+
+func taking(times ...time.Duration) func(int) replica.Result {
+	return func(i int) replica.Result { return replica.Result{Busy: times[i] * time.Millisecond} }
+}
+
+func (w *world) wantServed(result func(int) replica.Result, want string) {
+	w.Helper()
+	if got := w.serve(len(want), result); got != want {
+		w.Errorf("got the replicas %s, want %s", got, want)
+	}
+}
+
+func (w *world) keyed(value int32, key string) *Request {
+	req := w.request(0, []int32{value})
+	req.Affinity = key
+	if err := w.Submit(w.clock, req); err != nil {
+		w.Fatal(err)
+	}
+	w.step()
+	return req
+}
+
+func TestASlowReplicaIsAvoidedAndThenTriedAgain(t *testing.T) {
+	w, _, _ := pair(t, policy.Default, delay.Limits{})
+	w.wantServed(taking(100, 10), "010101111111")
+	w.pass(historyLife + historyLifeBatches*100*time.Millisecond)
+	w.wantServed(taking(10, 10), "0101010101")
+
+	w, _, _ = pair(t, "round_robin", delay.Limits{})
+	w.wantServed(taking(100, 10), "010101010101")
+}
+
+func TestWorkWaitsForAQuickReplicaOnlyUntilThatOneStalls(t *testing.T) {
+	w, slow, quick := pair(t, policy.Default, delay.Limits{})
+	w.serve(6, taking(100, 10))
+	w.row(1)
+	w.row(2)
+	w.pass(10 * time.Millisecond)
+	quick.wantHolds("[[1]]")
+	slow.wantHolds("[]")
+	w.pass(40 * time.Millisecond)
+	slow.wantHolds("[[2]]")
+}
+
+func TestAFailingReplicaIsAvoidedAndThenTriedAgain(t *testing.T) {
+	w, _, _ := pair(t, policy.Default, delay.Limits{})
+	firstFails := func(i int) replica.Result { return replica.Result{Failure: []string{"broken", ""}[i]} }
+	w.wantServed(firstFails, "010101111")
+	w.pass(time.Second)
+	w.wantServed(firstFails, "0111")
+	w.pass(2 * time.Second)
+	w.wantServed(taking(1, 1), "0101")
+}
+
+func TestStrategiesGoByLiveFigures(t *testing.T) {
+	w, _, _ := pair(t, "performance", delay.Limits{})
+	w.wantServed(taking(20, 10), "011010111")
+	w, _, _ = pair(t, "load", delay.Limits{})
+	w.wantServed(taking(100, 40), "0111011")
+
+	for name, want := range map[string]string{"load": "000", "memory": "111"} {
+		w := newWorld(t)
+		w.Route(Routing{Pipeline: policy.Builtin().Routing[name]})
+		for _, uuid := range []string{"a", "b"} {
+			d := described(8)
+			d.Engine, d.Device = "onnx", &replica.Device{UUID: uuid}
+			w.add(d)
+		}
+		stale := w.clock.Add(time.Second)
+		w.Cards(map[string]Card{"a": {Utilization: 10, FreeBytes: math.NaN(), Stale: stale}, "b": {Utilization: 90, FreeBytes: 1 << 30, Stale: stale}})
+		w.wantServed(taking(0, 0), want)
+		w.pass(time.Second)
+		if got := w.serve(2, taking(0, 0)); got[0] == got[1] {
+			t.Errorf("%s: stale figures still chose %s", name, got)
+		}
+	}
+}
+
+func TestAffinityWaitsForItsReplicaWhileOtherWorkPasses(t *testing.T) {
+	w, home, other := pair(t, policy.Default, delay.Limits{Attempts: 8, MaxWait: time.Second})
+	w.keyed(1, "k")
+	home.answer()
+	w.keyed(2, "k")
+	w.keyed(3, "k")
+	w.row(4)
+	home.wantHolds("[[2]]")
+	other.wantHolds("[[4]]")
+	other.answer()
+	home.answer()
+	home.wantHolds("[[3]]")
+
+	w.keyed(5, "k")
+	w.pass(999 * time.Millisecond)
+	other.wantHolds("[]")
+	w.pass(time.Millisecond)
+	other.wantHolds("[[5]]")
+	home.answer()
+	other.answer()
+	w.keyed(6, "k")
+	other.wantHolds("[[6]]")
+}
+
+func TestAffinityGivesUpAfterItsAttemptsAndNeverWaitsInVain(t *testing.T) {
+	w, home, other := pair(t, policy.Default, delay.Limits{Attempts: 3, MaxWait: time.Hour})
+	w.keyed(1, "k")
+	w.keyed(2, "k")
+	w.step()
+	w.step()
+	other.wantHolds("[]")
+	w.step()
+	other.wantHolds("[[2]]")
+
+	home.answer()
+	other.say(replica.Draining{})
+	w.keyed(3, "k")
+	home.wantHolds("[[3]]")
+
+	w, _, other = pair(t, policy.Default, delay.Limits{})
+	w.keyed(1, "k")
+	w.keyed(2, "k")
+	other.wantHolds("[[2]]")
+}
+
+func TestFiltersFailClosed(t *testing.T) {
+	w, a, b := pair(t, policy.Default, delay.Limits{})
+	var seen []string
+	var failure error
+	unwanted := 2
+	p, _ := pipeline.New("p", pipeline.Stage{Name: "f", Role: pipeline.Filter, Step: func(call *pipeline.Call) error {
+		for i := range unwanted {
+			call.Remove(i, "unwanted")
+		}
+		return failure
+	}})
+	w.Route(Routing{Pipeline: p, Monitor: func(d *pipeline.Decision) { seen = append(seen, d.RequestID+":"+d.Chosen+d.Error) }})
+	w.row(1)
+	w.pass(time.Second)
+	b.wantHolds("[]")
+	unwanted = 1
+	w.pass(secondLook)
+	b.wantHolds("[[1]]")
+
+	failure = errors.New("broken")
+	w.want(api.Unavailable, w.row(2))
+	a.wantHolds("[]")
+	if got := fmt.Sprint(seen); got != `[1: 1:alloc1 2:filter "f": broken]` {
+		t.Errorf("the monitor saw %s", got)
+	}
+}
+
+// BenchmarkRouting gives the time of the step that routes a request among 100
+// ready replicas, with the steps timed and monitored as in a live scheduler.
+func BenchmarkRouting(b *testing.B) {
+	for _, name := range []string{policy.Default, "round_robin", "load", "performance"} {
+		b.Run(name, func(b *testing.B) {
+			m := hundredReplicas()
+			decisions := monitor.New(prometheus.NewRegistry(), hclog.NewNullLogger(), monitor.Broker{})
+			m.Route(Routing{Pipeline: policy.Builtin().Routing[name], Clock: time.Now, Monitor: decisions.Observe})
+			inputs := []tensor.Tensor{{Name: "x", Datatype: tensor.Int32, Shape: tensor.Shape{1}, Data: make([]byte, 4)}}
+			var routing time.Duration
+			for now := time.Now(); b.Loop(); m.Step(now) {
+				if err := m.Submit(now, &Request{ID: "r", Deadline: now.Add(time.Minute), Inputs: inputs}); err != nil {
+					b.Fatal(err)
+				}
+				start := time.Now()
+				sent := m.Step(now).Send[0]
+				routing += time.Since(start)
+				now = now.Add(time.Millisecond)
+				m.Receive(now, sent.To, replica.Result{ID: sent.Message.(replica.Batch).ID, Outputs: inputs, Busy: time.Millisecond})
+				m.Receive(now, sent.To, replica.Grant{Credits: 1})
+			}
+			b.ReportMetric(routing.Seconds()*1e6/float64(b.N), "µs/routing")
+		})
+	}
+}
+
+func hundredReplicas() *Model {
+	now := time.Now()
+	m, _ := New(now, "m", Limits{MaxRequests: 1, MaxBytes: 4})
+	endpoints := make([]Endpoint, 100)
+	for i := range endpoints {
+		endpoints[i].AllocID = strconv.Itoa(i)
+	}
+	m.List(now, endpoints)
+	for _, r := range m.Step(now).Dial {
+		m.Connected(r)
+		m.Receive(now, r, replica.Ready{Description: described(8)})
+		m.Receive(now, r, replica.Grant{Credits: replica.CreditsPerLane})
+	}
+	m.Step(now)
+	return m
+}

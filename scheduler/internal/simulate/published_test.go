@@ -1,0 +1,120 @@
+//go:build !race
+
+// The race detector would make these take many minutes, and they share nothing.
+
+package simulate
+
+import (
+	"math"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/nomad-caravan/caravan/internal/testenv"
+	"github.com/nomad-caravan/caravan/scheduler/internal/delay"
+	"github.com/nomad-caravan/caravan/scheduler/internal/place"
+	"github.com/nomad-caravan/caravan/scheduler/internal/policy"
+)
+
+func openB(tb testing.TB, list string) (cluster, []place.Demand) {
+	tb.Helper()
+	c, err := readCluster(testenv.Data(tb, "traces/openb/openb_node_list_gpu_node.csv"))
+	if err != nil {
+		tb.Fatal(err)
+	}
+	pods, err := readPods(testenv.Data(tb, "traces/openb/openb_pod_list_"+list+".csv"), false)
+	if err != nil {
+		tb.Fatal(err)
+	}
+	return c, pods
+}
+
+// mean is the percentage allocated at a demand of 130%, over that many seeds from 42.
+func mean(t *testing.T, c cluster, pods []place.Demand, name string, seeds int) (percent float64) {
+	t.Helper()
+	for seed := range uint64(seeds) {
+		result, err := fill(t.Context(), c, pods, 1.3, 42+seed, policy.Builtin().Placement[name])
+		if err != nil {
+			t.Fatal(err)
+		}
+		percent += result.Allocated / float64(seeds)
+	}
+	t.Logf("%s: %.2f", name, percent)
+	return percent
+}
+
+// The figures here are from Weng et al., "Beware of Fragmentation", USENIX ATC 2023.
+
+func TestPublishedFiguresAreReproduced(t *testing.T) {
+	t.Parallel()
+	for name, published := range map[string]float64{"best_fit": 93.08, "fgd": 95.39} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			c, pods := openB(t, "default")
+			if got := mean(t, c, pods, name, 10); math.Abs(got-published) > 0.3 {
+				t.Errorf("got %.2f, want %.2f within 0.3", got, published)
+			}
+		})
+	}
+}
+
+func TestPublishedFGDIsBeatenOnEveryList(t *testing.T) {
+	t.Parallel()
+	// On the first, FGD has 95.39, and the bar is our own.
+	for list, bar := range map[string]float64{"default": 95.8, "cpu250": 93.41, "gpushare100": 86.90, "gpuspec33": 94.55, "multigpu50": 97.18} {
+		t.Run(list, func(t *testing.T) {
+			t.Parallel()
+			c, pods := openB(t, list)
+			if got := mean(t, c, pods, policy.Default, 10); got < bar {
+				t.Errorf("got %.2f, want at least %.2f", got, bar)
+			}
+		})
+	}
+}
+
+func TestPublishedListsAreNotAllThatTheDefaultIsGoodAt(t *testing.T) {
+	t.Parallel()
+	for name, change := range map[string]func(d *place.Demand, random *rand.Rand){
+		"other shares":  func(d *place.Demand, _ *rand.Rand) { d.Share = d.Share * 7 % 950 },
+		"random shares": func(d *place.Demand, r *rand.Rand) { d.Share = min(d.Share, 1) * 50 * (1 + r.IntN(19)) },
+		"more CPU":      func(d *place.Demand, _ *rand.Rand) { d.CPU += d.CPU / 4 },
+		"more memory":   func(d *place.Demand, _ *rand.Rand) { d.Memory += d.Memory / 2 },
+		"more cards":    func(d *place.Demand, r *rand.Rand) { d.Cards *= 1 + r.IntN(3) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			c, pods := openB(t, "default")
+			random := rand.New(rand.NewPCG(1, 1))
+			c.nodes = slices.DeleteFunc(c.nodes, func(place.Node) bool { return random.IntN(8) > 0 })
+			for i := range pods {
+				change(&pods[i], random)
+			}
+			if ours, fgd := mean(t, c, pods, policy.Default, 10), mean(t, c, pods, "fgd", 10); ours < fgd {
+				t.Errorf("got %.2f, under FGD's %.2f", ours, fgd)
+			}
+		})
+	}
+}
+
+// BenchmarkPlacement weighs all 1,213 nodes for each pod, as a live scheduler
+// would, from an empty cluster until it is full.
+func BenchmarkPlacement(b *testing.B) {
+	for _, name := range []string{policy.Default, "best_fit", "fgd"} {
+		b.Run(name, func(b *testing.B) {
+			c, list := openB(b, "default")
+			random := rand.New(rand.NewPCG(42, 0))
+			pods, _, _ := c.arrivals(list, 1, random)
+			for b.Loop() {
+				nodes, placer := c.shuffled(random), place.Placer{Mix: mixOf(list)}
+				for _, pod := range pods {
+					req := place.Request{Demand: pod, Pipeline: policy.Builtin().Placement[name]}
+					if choice, _ := placer.Choose(time.Time{}, req, nodes); choice.Answer == delay.Take {
+						nodes[choice.Node].Take(pod, choice.Cards)
+					}
+				}
+			}
+			b.ReportMetric(float64(b.Elapsed().Microseconds())/float64(b.N*len(pods)), "µs/placement")
+		})
+	}
+}

@@ -1,0 +1,182 @@
+package simulate
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/text/encoding/unicode"
+
+	"github.com/nomad-caravan/caravan/internal/testenv"
+	"github.com/nomad-caravan/caravan/scheduler/internal/delay"
+	"github.com/nomad-caravan/caravan/scheduler/internal/model"
+	"github.com/nomad-caravan/caravan/scheduler/internal/policy"
+)
+
+const (
+	nodesCSV = "sn,cpu_milli,memory_mib,gpu,model\na,32000,65536,2,T4\nb,32000,65536,2,V100\n"
+	podsCSV  = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec\np,1000,1024,2,1000,V100\nq,1000,1024,1,500,T4|P100\nr,1000,1024,0,0,\ns,1000,1024,4,1000,\n"
+)
+
+func file(t *testing.T, text string) string {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), "file")
+	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	return path
+}
+
+func simulate(t *testing.T, args ...string) (string, error) {
+	cmd := Command(func(string) (Settings, error) {
+		return Settings{
+			Pipelines: policy.Builtin(), Limits: model.Limits{MaxRequests: 1024, MaxBytes: 1},
+			Delay: delay.Limits{Attempts: delay.DefaultAttempts, MaxWait: 2 * time.Second},
+		}, nil
+	})
+	var out bytes.Buffer
+	cmd.SetOut(&out)
+	cmd.SetArgs(args)
+	cmd.SilenceErrors, cmd.SilenceUsage = true, true
+	err := cmd.ExecuteContext(t.Context())
+	return out.String(), err
+}
+
+func result[T any](t *testing.T, args ...string) (r T) {
+	t.Helper()
+	out, err := simulate(t, append(args, "--json")...)
+	if err == nil {
+		err = json.Unmarshal([]byte(out), &r)
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	return r
+}
+
+func placing(t *testing.T, nodes, pods string, more ...string) []string {
+	return append([]string{"placement", "--nodes", file(t, nodes), "--pods", file(t, pods)}, more...)
+}
+
+func TestAListIsPlacedAsItIsOrScaledToADemand(t *testing.T) {
+	got := result[map[string]any](t, placing(t, nodesCSV, podsCSV, "--policy", "BestFit")...)
+	if got["allocated_percent"] != 62.5 || got["placed"] != 3.0 || got["idle_gpus"] != 1.0 || got["policy"] != "best_fit" {
+		t.Errorf("got %v", got)
+	}
+	halves := "cpu_milli,memory_mib,num_gpu,gpu_milli\n" + strings.Repeat("1,1,1,500\n", 4)
+	for demand, pods := range map[string]int{"0.3": 2, "1.3": 10} {
+		if r := result[placed](t, placing(t, nodesCSV, halves, "--demand", demand)...); r.Pods != pods || r.Placed != min(pods, 8) {
+			t.Errorf("demand %s: got %+v", demand, r)
+		}
+	}
+}
+
+func TestFilesReadTheSameAsSpreadsheetsSaveThem(t *testing.T) {
+	want, err := simulate(t, placing(t, nodesCSV, podsCSV)...)
+	if err != nil || !strings.Contains(want, "Allocated      62.50%") {
+		t.Fatalf("got %s, %v", want, err)
+	}
+	replace := func(pairs ...string) func(string) string { return strings.NewReplacer(pairs...).Replace }
+	for name, save := range map[string]func(string) string{
+		"BOM and CRLF": func(s string) string { return "\uFEFF" + replace("\n", "\r\n")(s) },
+		"CR":           replace("\n", "\r"),
+		"semicolons":   replace(",", ";", "1000", "1000,00"),
+		"spaces":       replace(",", " , ", "32000", "32 000"),
+		"formats":      replace("32000", `"32,000"`, "65536", "6.5536E+04", "1024", "1024.0"),
+		"headings":     replace("cpu_milli", "CPU Milli", "T4", "t4"),
+		"padding": func(s string) string {
+			return "sep=,\nOur plan,,\n,,\n" + replace("\n", ",,\n,,\n")(s) + "Total,64000,131072,4\n"
+		},
+		"UTF-16 tabs": func(s string) string {
+			s, _ = unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(replace(",", "\t")(s))
+			return s
+		},
+	} {
+		if got, err := simulate(t, placing(t, save(nodesCSV), save(podsCSV))...); got != want {
+			t.Errorf("%s: got %s, %v", name, got, err)
+		}
+	}
+}
+
+func TestMistakesAreNamed(t *testing.T) {
+	edit := func(text, old, with string) string { return strings.Replace(text, old, with, 1) }
+	routing := func(trace string, more ...string) []string {
+		return append([]string{"routing", "--replicas", "2", "--trace", file(t, trace)}, more...)
+	}
+	for want, args := range map[string][]string{
+		`file:2: cpu_milli: got "32.000"`:    placing(t, edit(nodesCSV, "32000", "32.000"), podsCSV),
+		"file:3: got 6 cells, want 5":        placing(t, edit(nodesCSV, "b,32000", "b,32,000"), podsCSV),
+		"found none with sn, gpu":            placing(t, podsCSV, nodesCSV),
+		"no node has a GPU":                  placing(t, "sn,cpu_milli,memory_mib,gpu\na,1,1,0", podsCSV),
+		"file:3: num_gpu: got 2 with a shar": placing(t, nodesCSV, edit(podsCSV, "1,500", "2,500")),
+		`file:3: gpu_milli: got "0.5"`:       placing(t, nodesCSV, edit(podsCSV, "500", "0.5")),
+		"--demand: got 130":                  placing(t, nodesCSV, podsCSV, "--demand", "130"),
+		`--policy: got pipeline "worst"`:     placing(t, nodesCSV, podsCSV, "--policy", "worst"),
+		"--slow: got 3":                      routing("", "--slow", "3"),
+		"file:2: timestamp: got":             routing("TIMESTAMP,ContextTokens,GeneratedTokens\n01/02/2024 10:00:00,1,1"),
+		"file:2: want a timestamp in milli":  routing("\n" + `{"timestamp":1,"input_length":2}`),
+	} {
+		if _, err := simulate(t, args...); !strings.Contains(fmt.Sprint(err), want) {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}
+
+// Each workload has a few models of its own, on a cluster of 20 cards in three sizes.
+func TestOnSmallClustersWithGiBSharesTheDefaultPacksBest(t *testing.T) {
+	const nodes = `sn,cpu_milli,memory_mib,gpu,model,gpu_gib,shared_gpu
+a,64000,262144,4,H100,80,2
+b,32000,131072,4,L40S,48,4
+c,32000,131072,4,L40S,48,3
+d,16000,65536,4,L4,24,4
+e,16000,65536,4,L4,24,4
+`
+	const workloads = 60
+	random, means := rand.New(rand.NewPCG(7, 7)), map[string]float64{}
+	for range workloads {
+		pods := "cpu_milli,memory_mib,num_gpu,gpu_gib\n4000,16384,1,\n2000,4096,0,\n"
+		for range 3 + random.IntN(6) {
+			pods += strings.Repeat(fmt.Sprintf("%d,%d,1,%d\n", 500+random.IntN(3000), 2048+random.IntN(12000), 2+random.IntN(38)), 1+random.IntN(3))
+		}
+		args := placing(t, nodes, pods, "--demand", "1.1")
+		for _, name := range []string{policy.Default, "best_fit", "fgd", "spread"} {
+			means[name] += result[placed](t, append(args, "--policy", name)...).Allocated / workloads
+		}
+	}
+	t.Log(means)
+	for name, percent := range means {
+		if percent > means[policy.Default] {
+			t.Errorf("%s allocated %.2f%%, and the default %.2f%%", name, percent, means[policy.Default])
+		}
+	}
+}
+
+func TestALaneRunsOneRequestAtATimeAndHoldsItsPrompt(t *testing.T) {
+	trace := file(t, strings.Repeat(`{"timestamp": 5, "input_length": 1024, "output_length": 10, "hash_ids": [1, 2]}`+"\n", 2))
+	r := result[routed](t, "routing", "--trace", trace, "--replicas", "1", "--lanes", "1", "--prompt-time", "1ms", "--output-time", "100ms")
+	if r.P50 != 2.024 || r.P99 != 3.024 || r.CacheHits != 50 || r.Refused != 0 {
+		t.Errorf("got %+v", r)
+	}
+}
+
+func TestOnARealTraceASlowReplicaIsAvoided(t *testing.T) {
+	args := []string{"routing", "--trace", testenv.Data(t, "traces/azure-llm-2023/AzureLLMInferenceTrace_code.csv"), "--replicas", "2", "--lanes", "48", "--slow", "1"}
+	ours, roundRobin := result[routed](t, args...), result[routed](t, append(args, "--policy", "round_robin")...)
+	if ours.P99 > roundRobin.P99/2 || ours.Refused > 0 || ours.Requests != 8819 {
+		t.Errorf("got %+v, against %+v", ours, roundRobin)
+	}
+}
+
+func TestOnARealTraceAffinityDoublesCacheHits(t *testing.T) {
+	args := []string{"routing", "--trace", testenv.Data(t, "traces/mooncake/conversation_trace.jsonl"), "--replicas", "4"}
+	with, without := result[routed](t, args...), result[routed](t, append(args, "--affinity=false")...)
+	if with.CacheHits < 2*without.CacheHits || with.Mean > without.Mean || with.Refused > 0 {
+		t.Errorf("got %+v, against %+v", with, without)
+	}
+}
