@@ -197,7 +197,9 @@ func aKillAndARollFailNothing(t *testing.T, c *cluster.Cluster, s *cluster.Sched
 	more := keepCalling(t, s, job.name)
 	more()
 
-	workers := c.PIDs(t, func(args []string) bool { return slices.Contains(args, "worker") && slices.Contains(args, allocs[0].ID) })
+	workers := c.PIDs(t, func(args []string) bool {
+		return slices.Contains(args, "worker") && slices.Contains(args, allocs[0].ID)
+	})
 	if len(workers) != 1 {
 		t.Fatalf("got workers %v", workers)
 	}

@@ -1,7 +1,7 @@
 // Package scheduler queues and batches requests, and routes them to the replicas
 // that Nomad and Consul list. This package is the wiring and the configuration:
-// the decisions are in batch and internal/model, and the I/O around them in
-// internal/gateway, internal/dispatch and internal/discovery.
+// the decisions are in batch, internal/model and internal/scaling, and the I/O around
+// them in internal/gateway, internal/dispatch, internal/discovery and internal/placer.
 package scheduler
 
 import (
@@ -21,7 +21,7 @@ import (
 // Commands returns this part of the command line. The pipelines in a config file
 // may use the given steps besides those that are built in.
 func Commands(steps ...pipeline.Definition) []*cobra.Command {
-	return []*cobra.Command{command(steps), simulation(steps), cli.Status(), cli.Request(), infer.Command()}
+	return []*cobra.Command{command(steps), simulation(steps), cli.Status(), cli.Wake(), cli.Explain(), cli.Request(), infer.Command()}
 }
 
 func simulation(steps []pipeline.Definition) *cobra.Command {

@@ -22,6 +22,10 @@ import (
 	"github.com/nomad-caravan/caravan/scheduler/internal/dispatch"
 	"github.com/nomad-caravan/caravan/scheduler/internal/gateway"
 	"github.com/nomad-caravan/caravan/scheduler/internal/monitor"
+	"github.com/nomad-caravan/caravan/scheduler/internal/place"
+	"github.com/nomad-caravan/caravan/scheduler/internal/placer"
+	"github.com/nomad-caravan/caravan/scheduler/internal/scaling"
+	"github.com/nomad-caravan/caravan/scheduler/pipeline"
 )
 
 const (
@@ -47,9 +51,10 @@ func serve(ctx context.Context, c config, listener net.Listener, log hclog.Logge
 	routing := dispatch.Routing{Pipelines: c.Pipelines.Routing, Delay: c.Delay.Routing.limits(), Monitor: decisions.Observe}
 	dispatcher := dispatch.New(dispatch.Config{Namespace: c.Namespace, Log: log, Metrics: registry, Routing: routing, Limits: c.limits()})
 	defer dispatcher.Close()
-	defer watch(sources, dispatcher)()
+	placing := newPlacer(c, dispatcher, sources, decisions.Observe, log)
+	defer watch(sources, dispatcher, placing)()
 
-	server := newServer(c, dispatcher, sources, registry, log)
+	server := newServer(c, dispatcher, placing, sources, registry, log)
 	defer server.Close()
 	log.Info("listening", "addr", listener.Addr(), "version", version.Number)
 	if addr, ok := listener.Addr().(*net.TCPAddr); ok && !addr.IP.IsLoopback() {
@@ -72,9 +77,21 @@ func serve(ctx context.Context, c config, listener net.Listener, log hclog.Logge
 	return nil
 }
 
-func newServer(c config, d *dispatch.Dispatcher, sources []discovery.Source, metrics *prometheus.Registry, log hclog.Logger) *http.Server {
+// newPlacer returns nil without Nomad.
+func newPlacer(c config, d *dispatch.Dispatcher, sources []discovery.Source, observe func(*pipeline.Decision), log hclog.Logger) *placer.Placer {
+	n, ok := sources[0].(discovery.Nomad)
+	if !ok {
+		return nil
+	}
+	return placer.New(placer.Config{Nomad: n.Client, Dispatcher: d, Log: log.Named("placer"), Scaling: scaling.Config{
+		Placer:    place.Placer{Delay: c.Delay.Placement.limits(), Clock: time.Now, Monitor: observe},
+		Pipelines: c.Pipelines.Placement, Patience: c.Queue.ReplicaWait.Duration,
+	}})
+}
+
+func newServer(c config, d *dispatch.Dispatcher, p *placer.Placer, sources []discovery.Source, metrics *prometheus.Registry, log hclog.Logger) *http.Server {
 	g := gateway.Config{
-		Dispatcher: d, Metrics: metrics, Settings: c,
+		Dispatcher: d, Placer: p, Metrics: metrics, Settings: c,
 		Timeout: c.Requests.Timeout.Duration, StallTimeout: c.Requests.StallTimeout.Duration,
 		MaxRequestBytes: int(c.Requests.MaxBytes), MaxReadingBytes: int(c.Requests.MaxReadingBytes),
 	}
@@ -95,7 +112,7 @@ func newServer(c config, d *dispatch.Dispatcher, sources []discovery.Source, met
 
 // watch feeds the dispatcher until stop. It returns once each source has been
 // heard from, or has had its chance.
-func watch(sources []discovery.Source, d *dispatch.Dispatcher) (stop func()) {
+func watch(sources []discovery.Source, d *dispatch.Dispatcher, p *placer.Placer) (stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
 	var watchers, first sync.WaitGroup
 	for _, source := range sources {
@@ -108,6 +125,12 @@ func watch(sources []discovery.Source, d *dispatch.Dispatcher) (stop func()) {
 				heard()
 			})
 		})
+	}
+	if p != nil {
+		first.Add(1)
+		heard := sync.OnceFunc(first.Done)
+		defer time.AfterFunc(firstListingWait, heard).Stop()
+		watchers.Go(func() { p.Run(ctx, heard) })
 	}
 	first.Wait()
 	return func() {

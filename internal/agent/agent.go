@@ -53,6 +53,9 @@ func (a *Agent) start(ctx context.Context) (err error) {
 	if a.API, err = api.NewClient(&api.Config{Address: a.Addr, HttpClient: client}); err != nil {
 		return err
 	}
+	if a.config.Server != "" {
+		return a.Resume(ctx)
+	}
 	// A client that registers before a new server has made its keyring backs off
 	// for up to 30 s. So the server first runs alone, until it has one.
 	if err := a.launch(); err != nil {
@@ -140,6 +143,7 @@ func (a *Agent) nodeReady() error {
 	}
 	q, cancel := query()
 	defer cancel()
+	q.Filter = fmt.Sprintf("HTTPAddr == %q", Loopback(a.config.Port))
 	nodes, _, err := a.API.Nodes().List(q)
 	if err != nil {
 		return err

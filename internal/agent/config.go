@@ -28,6 +28,8 @@ type Config struct {
 	// Plugins holds the body of each plugin's config block, by the plugin's file
 	// name. Only those that it names are loaded.
 	Plugins map[string]string
+	// Server, unless empty, is the RPC address of another agent. This one is then only its client.
+	Server string
 	// Consul is the host and port of a Consul agent, or empty for none.
 	Consul string
 	// Files are more agent files, merged last.

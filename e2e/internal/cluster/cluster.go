@@ -57,7 +57,7 @@ type Options struct {
 	RawExec bool
 }
 
-// Cluster is one Nomad agent that is both server and client.
+// Cluster is one Nomad agent that is both server and client, and any clients that are added.
 type Cluster struct {
 	API *api.Client
 	// Consul is nil unless the options ask for it.
@@ -68,6 +68,7 @@ type Cluster struct {
 	Env []string
 
 	nomad    string
+	rpcAddr  string
 	agent    *agent.Agent
 	nextPort atomic.Int64
 	lastPort int
@@ -84,24 +85,15 @@ func Start(tb testing.TB, opts Options) *Cluster {
 	check(tb, os.Chmod(c.Scratch, 0o777))
 	ports := ClaimPorts(tb)
 	c.nextPort.Store(int64(ports.First + 3))
-	c.lastPort = ports.First + ownPorts - 1
+	c.rpcAddr, c.lastPort = agent.Loopback(ports.First+1), ports.First+ownPorts-1
 
-	config := agent.Config{
-		Nomad:          c.nomad,
-		Caravan:        Binary(tb),
-		Port:           ports.First,
-		MinDynamicPort: c.lastPort + 1,
-		MaxDynamicPort: ports.Last,
-		Plugins:        opts.plugins(c.Scratch),
-		Files:          []string{writeTemp(tb, "extra.hcl", opts.agentHCL())},
-		Env:            opts.Env,
-	}
+	var consul string
 	if opts.Consul {
-		config.Consul = c.startConsul(tb)
+		consul = c.startConsul(tb)
 	}
+	config := c.config(tb, opts, ports)
+	config.Consul = consul
 	var err error
-	config.Dir, err = agent.MakeDir("")
-	check(tb, err)
 	c.agent, err = agent.Start(tb.Context(), config)
 	check(tb, err)
 	tb.Cleanup(func() { c.close(tb) })
@@ -109,6 +101,34 @@ func Start(tb testing.TB, opts Options) *Cluster {
 	c.Env, err = c.agent.ClientEnv()
 	check(tb, err)
 	return c
+}
+
+// AddClient starts one more node, with the options that are of an agent and its
+// plugins. When the test ends, every job in the cluster is stopped.
+func (c *Cluster) AddClient(tb testing.TB, opts Options) {
+	tb.Helper()
+	config := c.config(tb, opts, ClaimPorts(tb))
+	config.Server = c.rpcAddr
+	a, err := agent.Start(tb.Context(), config)
+	check(tb, err)
+	tb.Cleanup(func() { (&Cluster{agent: a}).close(tb) })
+}
+
+func (c *Cluster) config(tb testing.TB, opts Options, ports *agent.Block) agent.Config {
+	tb.Helper()
+	dir, err := agent.MakeDir("")
+	check(tb, err)
+	return agent.Config{
+		Nomad:          c.nomad,
+		Caravan:        Binary(tb),
+		Dir:            dir,
+		Port:           ports.First,
+		MinDynamicPort: ports.First + ownPorts,
+		MaxDynamicPort: ports.Last,
+		Plugins:        opts.plugins(c.Scratch),
+		Files:          []string{writeTemp(tb, "extra.hcl", opts.agentHCL())},
+		Env:            opts.Env,
+	}
 }
 
 func (o Options) plugins(scratch string) map[string]string {

@@ -87,6 +87,8 @@ type Status struct {
 	Version string   `json:"version"`
 	Sources []Source `json:"sources"`
 	Models  []Model  `json:"models"`
+	// Placer is nil if there is no template, and nothing keeps the scheduler from knowing that.
+	Placer *Placer `json:"placer,omitempty"`
 }
 
 // Source is Nomad or Consul, as a place where replicas are listed.
@@ -105,6 +107,8 @@ type Model struct {
 	Batching  replica.Batching `json:"batching,omitzero"`
 	Queue     Queue            `json:"queue"`
 	Replicas  []Replica        `json:"replicas"`
+	// Templates has first the one that its replicas are made from. Any others only clash with it.
+	Templates []Template `json:"templates,omitempty"`
 }
 
 // Count returns how many replicas are in that state.
@@ -152,7 +156,7 @@ type Replica struct {
 	Description *replica.Description `json:"description,omitempty"`
 }
 
-// Roll is a Nomad deployment of a job that serves a model.
+// Roll is a Nomad deployment of a job that serves a model, or with no ID, a scheduler's roll of a template.
 type Roll struct {
 	ID          string `json:"id"`
 	JobID       string `json:"job_id"`

@@ -6,6 +6,7 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"slices"
 	"strings"
 	"time"
 
@@ -26,7 +27,8 @@ func Status() *cobra.Command {
 		Long: `Show the models, replicas, queues and GPUs of the scheduler at CARAVAN_ADDR.
 
 With --wait, first wait until the model, or every model, has a ready replica and
-no rolling update under way. That fails if Nomad's deployment of the job does.`,
+no rolling update under way. That fails if the roll does, or if the model's template
+cannot be placed. A model that rests at zero replicas is not woken, or waited for.`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			client, name := api.NewClient(), strings.Join(args, "")
@@ -65,6 +67,10 @@ func printStatus(w io.Writer, status api.Status, withTensors bool) error {
 			t.row()
 		}
 	}
+	if p := status.Placer; p != nil && p.Error != "" {
+		t.row("This scheduler routes, but does not place: " + p.Error)
+		t.row()
+	}
 	if len(status.Models) == 0 {
 		t.row(`No models. Run a job whose service has the tag "caravan".`)
 		return t.Flush()
@@ -79,6 +85,7 @@ func printStatus(w io.Writer, status api.Status, withTensors bool) error {
 		ready := fmt.Sprintf("%d/%d", m.Count(api.Ready), len(m.Replicas))
 		t.row(append([]any{m.Name, ready, m.Queue.Waiting, m.Queue.Running, m.Queue.Preempted}, batching...)...)
 	}
+	printTemplates(t, status.Models)
 	t.row()
 	t.row("REPLICA", "MODEL", "STATE", "NODE", "ADDRESS", "ENGINE", "GPU", "LANES", "BATCHES", "ERROR")
 	var described *replica.Description
@@ -95,6 +102,22 @@ func printStatus(w io.Writer, status api.Status, withTensors bool) error {
 		printTensors(t, described)
 	}
 	return t.Flush()
+}
+
+func printTemplates(t table, models []api.Model) {
+	managed := slices.DeleteFunc(slices.Clone(models), func(m api.Model) bool { return len(m.Templates) == 0 })
+	if len(managed) == 0 {
+		return
+	}
+	t.row()
+	t.row("TEMPLATE", "MODEL", "VERSION", "MIN", "MAX", "WANTED", "PLACED")
+	for _, m := range managed {
+		s := m.Templates[0]
+		t.row(s.JobID+"/"+s.Group, m.Name, s.Version, s.Min, s.Max, s.Wanted, len(s.Replicas))
+	}
+	for _, m := range managed {
+		printTroubles(t, m)
+	}
 }
 
 func printTensors(t table, d *replica.Description) {

@@ -1,12 +1,12 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
-	"net/url"
 	"time"
 
 	nomad "github.com/hashicorp/nomad/api"
@@ -30,12 +30,16 @@ type waiter struct {
 }
 
 func waitUntilServing(ctx context.Context, client *api.Client, name string, timeout time.Duration, progress io.Writer) error {
+	return poll(ctx, timeout, progress, waiter{client: client, name: name, watched: map[string]bool{}}.check)
+}
+
+// poll calls check until it says that nothing is pending, or fails.
+func poll(ctx context.Context, timeout time.Duration, progress io.Writer, check func(context.Context) (pending string, err error)) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("gave up after %v", timeout))
 	defer cancel()
-	w := waiter{client: client, name: name, watched: map[string]bool{}}
 	last, said := "the scheduler has not answered", ""
 	for start := time.Now(); ctx.Err() == nil; {
-		pending, err := w.check(ctx)
+		pending, err := check(ctx)
 		if ctx.Err() != nil {
 			break
 		}
@@ -74,6 +78,11 @@ func (w waiter) check(ctx context.Context) (pending string, err error) {
 		switch {
 		case err != nil:
 			return "", err
+		case len(m.Templates) > 0:
+			if err := invalid(m.Templates[0]); err != nil && rolling == "" {
+				return "", err
+			}
+			pending = cmp.Or(rolling, shortfall(m), pending)
 		case !m.Ready:
 			pending = fmt.Sprintf("model %q has no ready replica", m.Name)
 		case rolling != "":
@@ -83,9 +92,29 @@ func (w waiter) check(ctx context.Context) (pending string, err error) {
 	return pending, nil
 }
 
+// invalid is for a template that is left to Nomad, whose rolls do not tell.
+func invalid(t api.Template) error {
+	if t.ByNomad && t.Failure != "" {
+		return fmt.Errorf("group %q of job %q: %s", t.Group, t.JobID, printable(t.Failure))
+	}
+	return nil
+}
+
+// shortfall is empty for a model that rests at zero, since to wait does not wake it.
+func shortfall(m api.Model) string {
+	t := m.Templates[0]
+	switch want := max(t.Min, min(t.Wanted, 1)); {
+	case t.Pending:
+		return cmp.Or(t.Waiting, fmt.Sprintf("no scheduler has begun to place model %q", m.Name))
+	case m.Count(api.Ready) < want:
+		return cmp.Or(t.Waiting, fmt.Sprintf("model %q has %d of %d replicas ready", m.Name, m.Count(api.Ready), want))
+	}
+	return ""
+}
+
 func (w waiter) checkRolls(ctx context.Context, name string) (pending string, err error) {
 	var rolls []api.Roll
-	if err := w.client.Call(ctx, http.MethodGet, "/api/v1/models/"+url.PathEscape(name)+"/rolls", nil, &rolls); err != nil {
+	if err := w.client.Call(ctx, http.MethodGet, modelPath(name, "rolls"), nil, &rolls); err != nil {
 		return err.Error(), nil
 	}
 	newest := map[string]string{}
@@ -98,9 +127,13 @@ func (w waiter) checkRolls(ctx context.Context, name string) (pending string, er
 		case nomad.DeploymentStatusPending:
 			w.watched[r.ID], pending = true, fmt.Sprintf("Nomad has yet to roll job %q", r.JobID)
 		case nomad.DeploymentStatusFailed:
+			see := "nomad deployment status " + shortID(r.ID)
+			if r.ID == "" {
+				see = "caravan explain " + printable(name)
+			}
 			if w.watched[r.ID] || newest[r.JobID] == r.ID {
-				return "", fmt.Errorf("the roll of job %q to version %d failed: %s; see `nomad deployment status %s`",
-					r.JobID, r.JobVersion, printable(r.Description), shortID(r.ID))
+				return "", fmt.Errorf("the roll of job %q to version %d failed: %s; see `%s`",
+					r.JobID, r.JobVersion, printable(r.Description), see)
 			}
 		default:
 			// A job's first version replaces nothing, so a ready replica is enough.

@@ -26,7 +26,7 @@ func (c Consul) List(ctx context.Context, index uint64) ([]Instance, uint64, err
 	}
 	var services []string
 	for name, tags := range catalog {
-		if slices.Contains(tags, tag) {
+		if slices.Contains(tags, Tag) {
 			services = append(services, name)
 		}
 	}
@@ -38,7 +38,7 @@ func (c Consul) List(ctx context.Context, index uint64) ([]Instance, uint64, err
 var nomadServiceID = regexp.MustCompile(`^_nomad-task-([0-9a-f-]{36})-`)
 
 func (c Consul) instances(ctx context.Context, service string) (instances []Instance, err error) {
-	entries, _, err := c.Client.Catalog().Service(service, tag, new(consul.QueryOptions).WithContext(ctx))
+	entries, _, err := c.Client.Catalog().Service(service, Tag, new(consul.QueryOptions).WithContext(ctx))
 	if err != nil {
 		return nil, fmt.Errorf("read Consul's service %q: %w", service, err)
 	}

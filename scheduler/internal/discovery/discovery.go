@@ -16,8 +16,10 @@ import (
 	"golang.org/x/sync/errgroup"
 )
 
+// Tag marks the services that are replicas.
+const Tag = "caravan"
+
 const (
-	tag         = "caravan"
 	modelTag    = "caravan.model="
 	pipelineTag = "caravan.pipeline="
 	delayTag    = "caravan.delay="
@@ -95,7 +97,14 @@ func gather[S any](ctx context.Context, services []S, get func(context.Context, 
 }
 
 func instance(service string, tags []string, host string, port int) Instance {
-	i := Instance{Model: service, Addr: net.JoinHostPort(host, strconv.Itoa(port))}
+	i := Describe(service, tags)
+	i.Addr = net.JoinHostPort(host, strconv.Itoa(port))
+	return i
+}
+
+// Describe returns what a service's name and tags say of its instances.
+func Describe(service string, tags []string) Instance {
+	i := Instance{Model: service}
 	for _, t := range tags {
 		if name, ok := strings.CutPrefix(t, modelTag); ok && strings.TrimSpace(name) != "" {
 			i.Model = strings.TrimSpace(name)

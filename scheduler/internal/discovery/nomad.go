@@ -29,7 +29,7 @@ func (n Nomad) List(ctx context.Context, index uint64) ([]Instance, uint64, erro
 	var services []nomadService
 	for _, namespace := range namespaces {
 		for _, s := range namespace.Services {
-			if slices.Contains(s.Tags, tag) {
+			if slices.Contains(s.Tags, Tag) {
 				services = append(services, nomadService{namespace.Namespace, s.ServiceName})
 			}
 		}
@@ -45,7 +45,7 @@ func (n Nomad) instances(ctx context.Context, s nomadService) (instances []Insta
 		return nil, fmt.Errorf("read Nomad's service %q: %w", s.name, err)
 	}
 	for _, r := range registrations {
-		if slices.Contains(r.Tags, tag) {
+		if slices.Contains(r.Tags, Tag) {
 			i := instance(r.ServiceName, r.Tags, r.Address, r.Port)
 			i.Namespace, i.AllocID, i.JobID = r.Namespace, r.AllocID, r.JobID
 			instances = append(instances, i)

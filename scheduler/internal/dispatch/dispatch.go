@@ -18,6 +18,7 @@ import (
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/discovery"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
+	"github.com/nomad-caravan/caravan/scheduler/internal/scaling"
 )
 
 // Config is what a dispatcher needs.
@@ -38,12 +39,15 @@ type Dispatcher struct {
 	ctx     context.Context // ends at Close
 	stop    context.CancelFunc
 	running sync.WaitGroup
+	woken   chan struct{}
 
 	mu      sync.RWMutex
 	models  map[key]*Model
 	sources map[string]*listing
 	// namespaces holds what replicas have said of themselves, where their listing does not say.
 	namespaces map[model.Endpoint]string
+	managed    map[scaling.Name]Managed
+	placer     *api.Placer
 }
 
 type key struct{ namespace, name string }
@@ -58,6 +62,7 @@ type listing struct {
 // New returns a dispatcher with no models.
 func New(c Config) *Dispatcher {
 	d := &Dispatcher{config: c, models: map[key]*Model{}, sources: map[string]*listing{}, namespaces: map[model.Endpoint]string{}}
+	d.woken = make(chan struct{}, 1)
 	d.ctx, d.stop = context.WithCancel(context.Background())
 	d.metrics = newMetrics(c.Metrics, d.Status)
 	return d
@@ -96,7 +101,17 @@ func (d *Dispatcher) relistLocked() {
 	if d.ctx.Err() != nil {
 		return
 	}
-	listed := d.endpointsLocked()
+	instances, retiring := d.placedLocked()
+	// Nomad comes before Consul, since it says more of a replica that both list.
+	for _, source := range slices.Backward(slices.Sorted(maps.Keys(d.sources))) {
+		instances = append(instances, d.sources[source].instances...)
+	}
+	instances = slices.DeleteFunc(instances, func(i discovery.Instance) bool { return retiring[i.AllocID] })
+	listed, managed := d.endpointsLocked(instances), map[key]*Managed{}
+	for name, m := range d.managed {
+		k := key{name.Namespace, name.Name}
+		listed[k], managed[k] = slices.Clip(listed[k]), &m // It is a model even with no endpoint.
+	}
 	for k := range listed {
 		if d.models[k] == nil {
 			m, err := d.startModel(k)
@@ -107,27 +122,25 @@ func (d *Dispatcher) relistLocked() {
 			d.models[k] = m
 		}
 	}
-	tags := d.tagsLocked()
+	tags := tagsOf(instances)
 	for k, m := range d.models {
 		m.route(listed[k], tags)
 		m.list(listed[k])
+		m.manage(managed[k], retiring)
 	}
 }
 
-func (d *Dispatcher) endpointsLocked() map[key][]model.Endpoint {
+func (d *Dispatcher) endpointsLocked(instances []discovery.Instance) map[key][]model.Endpoint {
 	type place struct{ model, addr, allocID string }
 	listed, seen, learnt := map[key][]model.Endpoint{}, map[place]bool{}, map[model.Endpoint]string{}
-	// Nomad comes before Consul, since it says more of a replica that both list.
-	for _, source := range slices.Backward(slices.Sorted(maps.Keys(d.sources))) {
-		for _, i := range d.sources[source].instances {
-			e := model.Endpoint{Addr: i.Addr, AllocID: i.AllocID, JobID: i.JobID}
-			if i.Namespace == "" {
-				learnt[e] = cmp.Or(d.namespaces[e], d.config.Namespace)
-			}
-			if p := (place{i.Model, i.Addr, i.AllocID}); !seen[p] {
-				k := key{cmp.Or(i.Namespace, learnt[e]), i.Model}
-				seen[p], listed[k] = true, append(listed[k], e)
-			}
+	for _, i := range instances {
+		e := model.Endpoint{Addr: i.Addr, AllocID: i.AllocID, JobID: i.JobID}
+		if i.Namespace == "" {
+			learnt[e] = cmp.Or(d.namespaces[e], d.config.Namespace)
+		}
+		if p := (place{i.Model, i.Addr, i.AllocID}); !seen[p] {
+			k := key{cmp.Or(i.Namespace, learnt[e]), i.Model}
+			seen[p], listed[k] = true, append(listed[k], e)
 		}
 	}
 	d.namespaces = learnt
@@ -221,6 +234,7 @@ func (d *Dispatcher) Status() api.Status {
 	}
 	d.mu.RLock()
 	defer d.mu.RUnlock()
+	s.Placer = d.placer
 	for _, name := range slices.Sorted(maps.Keys(d.sources)) {
 		source := api.Source{Name: name}
 		if err := d.sources[name].err; err != nil {

@@ -15,6 +15,8 @@ import (
 const (
 	firstRedial   = 5 * time.Millisecond
 	longestRedial = 500 * time.Millisecond
+	// redialGrowth finds a replica that is starting within a tenth of the time that it took.
+	redialGrowth = 1.1
 	// A connection that lasted this long is made again at once. If the worker is
 	// restarting, it waits in the supervisor's backlog for the new one.
 	steadyAfter = time.Second
@@ -43,7 +45,7 @@ func (m *Model) startLink(r *model.Replica) *link {
 }
 
 func (m *Model) keepLinked(ctx context.Context, l *link, r *model.Replica) {
-	delays := backoff.ExponentialBackOff{InitialInterval: firstRedial, MaxInterval: longestRedial, Multiplier: 2, RandomizationFactor: 0.2}
+	delays := backoff.ExponentialBackOff{InitialInterval: firstRedial, MaxInterval: longestRedial, Multiplier: redialGrowth, RandomizationFactor: 0.2}
 	for ctx.Err() == nil {
 		began := time.Now()
 		err := m.converse(ctx, l, r)

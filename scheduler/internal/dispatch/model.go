@@ -21,9 +21,8 @@ type Model struct {
 	key     key
 	name    string
 	metrics *modelMetrics
-	// described is closed once a replica has said what the model takes.
-	described chan struct{}
-	awaiting  atomic.Int64
+	// awaiting counts the requests that are not yet queued, and rows those of the rest.
+	awaiting, rows atomic.Int64
 
 	mu          sync.Mutex
 	state       *model.Model
@@ -34,10 +33,18 @@ type Model struct {
 	tags        *routingTags // that its routing was last set from
 	forget      bool
 	closed      bool
+
+	// described says that a replica has told what the model takes. If the template has
+	// changed since, that is outdated, and is forgotten with the last replica.
+	described, outdated bool
+	// news is closed, and replaced, when those who await a replica should look again.
+	news    chan struct{}
+	managed *Managed
+	calls   int
 }
 
 func (d *Dispatcher) startModel(k key) (m *Model, err error) {
-	m = &Model{d: d, key: k, name: d.nameOf(k), described: make(chan struct{}), links: map[*model.Replica]*link{}}
+	m = &Model{d: d, key: k, name: d.nameOf(k), news: make(chan struct{}), links: map[*model.Replica]*link{}}
 	if m.state, err = model.New(time.Now(), m.name, d.config.Limits); err != nil {
 		return nil, err
 	}
@@ -65,7 +72,9 @@ func (m *Model) update(event func(now time.Time)) bool {
 	}
 	now := time.Now()
 	event(now)
-	m.act(m.state.Step(now))
+	if m.act(m.state.Step(now)); m.giveUpLocked(now) {
+		m.act(m.state.Step(now))
+	}
 	return true
 }
 
@@ -90,8 +99,12 @@ func (m *Model) act(a model.Actions) {
 		close(req.Done)
 	}
 
-	if m.description == nil && m.state.Description() != nil {
-		close(m.described)
+	if m.outdated && len(m.links) == 0 {
+		m.described, m.outdated = false, false
+	}
+	if !m.described && m.state.Ready() || m.managed != nil && len(a.Drop) > 0 {
+		m.described = m.described || m.state.Ready()
+		m.tellLocked()
 	}
 	m.description, m.forget = m.state.Description(), a.Forget
 	// To ring early is harmless, so most requests need no system call here.
@@ -99,6 +112,11 @@ func (m *Model) act(a model.Actions) {
 		m.alarmAt = a.Wake
 		m.alarm.Set(a.Wake)
 	}
+}
+
+func (m *Model) tellLocked() {
+	close(m.news)
+	m.news = make(chan struct{})
 }
 
 func (m *Model) list(endpoints []model.Endpoint) {
@@ -139,7 +157,11 @@ func (m *Model) Status() api.Model {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	s := m.state.Status()
-	s.Namespace = m.key.namespace
+	if s.Namespace = m.key.namespace; m.managed != nil {
+		if s.Templates = m.managed.Templates; !m.described {
+			s.Batching = m.managed.Batching
+		}
+	}
 	return s
 }
 
@@ -151,40 +173,57 @@ func (m *Model) Description() *replica.Description {
 	return m.description
 }
 
-// Await waits for the model's first replica, since until then a request cannot
-// be checked or queued. The queue's bounds on count and time apply.
+// Described reports whether a request can be checked and queued with no [Model.Await].
+func (m *Model) Described() bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.described
+}
+
+// Await wakes the model and waits for its first replica, since until then a request
+// cannot be checked or queued. The queue's bounds on count and time apply.
 func (m *Model) Await(ctx context.Context, deadline time.Time) error {
-	select {
-	case <-m.described:
+	if m.Wake(); m.Described() {
 		return nil
-	default:
 	}
 	defer m.awaiting.Add(-1)
 	if limit := m.d.config.Limits.MaxRequests; m.awaiting.Add(1) > int64(limit) {
 		return api.Errorf(api.QueueFull, "model %q: %d requests already wait for its first replica", m.name, limit)
 	}
-	m.mu.Lock()
-	until := m.state.HoldUntil()
-	m.mu.Unlock()
+	for {
+		news, until, err := m.outlook(deadline)
+		if news == nil {
+			return err
+		}
+		select {
+		case <-news:
+		case <-time.After(time.Until(until)):
+		case <-ctx.Done():
+			return interrupted(ctx)
+		case <-m.d.ctx.Done():
+			return errStopping
+		}
+	}
+}
 
-	outcome := api.Unavailable
-	if deadline.Before(until) {
-		until, outcome = deadline, api.Expired
-	}
-	select {
-	case <-m.described:
-	case <-time.After(time.Until(until)):
-	case <-ctx.Done():
-		return interrupted(ctx)
-	case <-m.d.ctx.Done():
-		return errStopping
-	}
+// outlook returns what to wait for and until when, or else how the wait has ended.
+func (m *Model) outlook(deadline time.Time) (news <-chan struct{}, until time.Time, err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.description != nil {
-		return nil
+	if m.described {
+		return nil, until, nil
 	}
-	return &api.Error{Outcome: outcome, Err: m.state.Unavailable()}
+	outcome := api.Unavailable
+	if until = m.state.HoldUntil(); until.IsZero() || deadline.Before(until) {
+		until, outcome = deadline, api.Expired
+	}
+	if err = m.refusalLocked(); err == nil && !time.Now().Before(until) {
+		err = &api.Error{Outcome: outcome, Err: m.state.Unavailable()}
+	}
+	if err != nil {
+		return nil, until, err
+	}
+	return m.news, until, nil
 }
 
 func interrupted(ctx context.Context) error {
@@ -198,12 +237,20 @@ func interrupted(ctx context.Context) error {
 // pass its record to [Model.Finish].
 func (m *Model) Infer(ctx context.Context, req *model.Request) (outputs []tensor.Tensor, err error) {
 	req.Done = make(chan struct{})
-	if !m.update(func(now time.Time) { err = m.state.Submit(now, req) }) {
+	var rows int64
+	submit := func(now time.Time) {
+		m.wakeLocked()
+		err = m.state.Submit(now, req)
+		rows = int64(req.Record().Rows)
+	}
+	if !m.update(submit) {
 		return nil, api.Errorf(api.Unavailable, "model %q is no longer served", m.name)
 	}
 	if err != nil {
 		return nil, err
 	}
+	m.rows.Add(rows)
+	defer m.rows.Add(-rows)
 	select {
 	case <-req.Done:
 	case <-ctx.Done():

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/nomad-caravan/caravan/scheduler/internal/delay"
+	"github.com/nomad-caravan/caravan/scheduler/internal/discovery"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 	"github.com/nomad-caravan/caravan/scheduler/internal/policy"
 	"github.com/nomad-caravan/caravan/scheduler/pipeline"
@@ -22,12 +23,10 @@ type Routing struct {
 // routingTags is the values of caravan.pipeline and caravan.delay.
 type routingTags struct{ pipeline, delay string }
 
-func (d *Dispatcher) tagsLocked() map[model.Endpoint]routingTags {
+func tagsOf(instances []discovery.Instance) map[model.Endpoint]routingTags {
 	tags := map[model.Endpoint]routingTags{}
-	for _, source := range d.sources {
-		for _, i := range source.instances {
-			tags[model.Endpoint{Addr: i.Addr, AllocID: i.AllocID, JobID: i.JobID}] = routingTags{i.Pipeline, i.Delay}
-		}
+	for _, i := range instances {
+		tags[model.Endpoint{Addr: i.Addr, AllocID: i.AllocID, JobID: i.JobID}] = routingTags{i.Pipeline, i.Delay}
 	}
 	return tags
 }

@@ -17,6 +17,8 @@ func (g *gateway) routeControl() {
 	d := g.Dispatcher
 	g.handleJSON(http.MethodGet, "/api/v1/status", g.status)
 	g.handleJSON(http.MethodGet, "/api/v1/models/{model}/rolls", g.rolls)
+	g.handleJSON(http.MethodGet, "/api/v1/models/{model}/decisions", g.decisions)
+	g.handleJSON(http.MethodPost, "/api/v1/models/{model}/wake", g.wake)
 	g.handleJSON(http.MethodGet, "/api/v1/config", func(*http.Request) (any, error) { return g.Settings, nil })
 	g.handleJSON(http.MethodGet, "/api/v1/requests", func(r *http.Request) (any, error) {
 		return d.Requests(r.FormValue("model"), r.FormValue("ended") == "true"), nil
@@ -60,6 +62,30 @@ func (g *gateway) status(r *http.Request) (any, error) {
 	return s, nil
 }
 
+func (g *gateway) wake(r *http.Request) (any, error) {
+	m, err := g.Dispatcher.Model(r.PathValue("model"))
+	if err != nil {
+		return nil, err
+	}
+	m.Wake()
+	return m.Status(), nil
+}
+
+func (g *gateway) decisions(r *http.Request) (any, error) {
+	m, err := g.Dispatcher.Model(r.PathValue("model"))
+	if err != nil {
+		return nil, err
+	}
+	e := api.Explanation{Model: m.Status(), Decisions: []api.Decision{}}
+	if len(e.Model.Templates) > 0 {
+		_, name := g.Dispatcher.Resolve(r.PathValue("model"))
+		if err := g.Placer.Explain(r.Context(), name, &e); err != nil {
+			return nil, &api.Error{Outcome: api.Unavailable, Err: err}
+		}
+	}
+	return e, nil
+}
+
 // rolls returns the deployments of the jobs that serve a model. While no replica
 // names its job, it tries the job with the model's own name.
 func (g *gateway) rolls(r *http.Request) (any, error) {
@@ -70,7 +96,11 @@ func (g *gateway) rolls(r *http.Request) (any, error) {
 	namespace, name := g.Dispatcher.Resolve(r.PathValue("model"))
 	var jobs []string
 	if m, err := g.Dispatcher.Model(r.PathValue("model")); err == nil {
-		for _, replica := range m.Status().Replicas {
+		status := m.Status()
+		if len(status.Templates) > 0 && !status.Templates[0].ByNomad {
+			return g.Placer.Rolls(r.Context(), status.Templates[0])
+		}
+		for _, replica := range status.Replicas {
 			if replica.JobID != "" && !slices.Contains(jobs, replica.JobID) {
 				jobs = append(jobs, replica.JobID)
 			}

@@ -125,7 +125,7 @@ func (g *gateway) run(ctx context.Context, x *exchange, in kserve.Request, bodyB
 // awaitModel holds a request for its model's first replica. It is not yet within
 // the queue's bounds, so its memory counts as that of a body being read.
 func (g *gateway) awaitModel(ctx context.Context, x *exchange) error {
-	if x.model.Description() != nil {
+	if x.model.Described() {
 		return nil
 	}
 	held := charge(x.request.Bytes)

@@ -20,6 +20,7 @@ import (
 
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/dispatch"
+	"github.com/nomad-caravan/caravan/scheduler/internal/placer"
 )
 
 // Config is what a gateway needs.
@@ -28,6 +29,8 @@ type Config struct {
 	Metrics    *prometheus.Registry
 	// Rolls returns a job's deployments, newest first. It is nil without Nomad.
 	Rolls func(ctx context.Context, namespace, jobID string) ([]api.Roll, error)
+	// Placer is nil without Nomad.
+	Placer *placer.Placer
 	// Settings is the scheduler's configuration, as /api/v1/config shows it.
 	Settings any
 

@@ -1,0 +1,169 @@
+package e2e
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/nomad-caravan/caravan/e2e/internal/cluster"
+)
+
+// sleepyKernel is echo, but a first value of -N makes the batch take N seconds.
+const sleepyKernel = `#include <caravan.h>
+extern "C" unsigned sleep(unsigned);
+__device__ void sleepy(const caravan::Batch& batch) {
+  for (float left = -*batch.in.x[0]; left > 0; left--) sleep(1);
+  for (int i = 0; i < batch.in.x.size(); i++) batch.out.y.data[i] = batch.in.x.data[i];
+}
+CARAVAN_KERNEL(sleepy);
+`
+
+// managedJob is a template. All but its name and source are HCL, for the block that they are named for.
+type managedJob struct {
+	name, source           string
+	meta, group, resources string
+	revision               int
+}
+
+func newManagedJob(tb testing.TB, c *cluster.Cluster, name string, meta ...string) managedJob {
+	return managedJob{name: name, source: c.WriteFile(tb, name+".cu", []byte(sleepyKernel)), meta: strings.Join(meta, "\n")}
+}
+
+func (j managedJob) String() string {
+	return fmt.Sprintf(`
+job %[1]q {
+  group "g" {
+    count = 0
+    meta {
+      %[3]s
+    }
+    %[4]s
+    restart {
+      attempts = 0
+    }
+    network {
+      port "infer" {}
+    }
+    service {
+      name     = %[1]q
+      port     = "infer"
+      provider = "nomad"
+      tags     = ["caravan"]
+    }
+    task "t" {
+      driver       = "kernel"
+      kill_timeout = "2s"
+      env {
+        REVISION = %[6]d
+      }
+      config {
+        kernel {
+          source  = %[2]q
+          backend = "cpu"
+          input {
+            name     = "x"
+            datatype = "FP32"
+            shape    = [16]
+          }
+          output {
+            name     = "y"
+            datatype = "FP32"
+            shape    = [16]
+          }
+        }
+        batching {
+          max_rows = 16
+        }
+      }
+      resources {
+        cpu    = 50
+        memory = 400
+        %[5]s
+      }
+    }
+  }
+}`, j.name, j.source, j.meta, j.group, j.resources, j.revision)
+}
+
+// replicasOf returns the allocations that run, or soon will, for a template's replicas.
+func replicasOf(tb testing.TB, c *cluster.Cluster, job string) []*api.AllocationListStub {
+	tb.Helper()
+	allocs, _, err := c.API.Allocations().List(&api.QueryOptions{Params: map[string]string{"resources": "true"}})
+	if err != nil {
+		tb.Fatal(err)
+	}
+	allocs = slices.DeleteFunc(allocs, func(a *api.AllocationListStub) bool {
+		return !strings.HasPrefix(a.JobID, job+"-g-") || a.ClientStatus != api.AllocClientStatusRunning && a.ClientStatus != api.AllocClientStatusPending
+	})
+	slices.SortFunc(allocs, func(a, b *api.AllocationListStub) int { return cmp.Compare(a.JobID, b.JobID) })
+	return allocs
+}
+
+// waitReplicas waits until a template has just that many, and none is one of those that must go.
+func waitReplicas(tb testing.TB, c *cluster.Cluster, job string, count int, gone ...*api.AllocationListStub) (allocs []*api.AllocationListStub) {
+	tb.Helper()
+	cluster.Wait(tb, "the replicas of "+job, func() error {
+		allocs = replicasOf(tb, c, job)
+		for _, old := range gone {
+			if slices.ContainsFunc(allocs, func(a *api.AllocationListStub) bool { return a.ID == old.ID }) {
+				return fmt.Errorf("%s is still there", old.Name)
+			}
+		}
+		return cluster.Want(len(allocs), count)
+	})
+	return allocs
+}
+
+// cardOf returns the UUID of an allocation's card, whole or shared.
+func cardOf(a *api.AllocationListStub) string {
+	uuid, _, _ := strings.Cut(a.AllocatedResources.Tasks["t"].Devices[0].DeviceIDs[0], ":")
+	return uuid
+}
+
+func waitExplained(t *testing.T, s *cluster.Scheduler, model string, wants ...string) {
+	t.Helper()
+	cluster.Wait(t, "the explanation of "+model, func() error {
+		out, _ := s.Caravan(t, "explain", model).CombinedOutput()
+		for _, want := range wants {
+			if !strings.Contains(string(out), want) {
+				return fmt.Errorf("no %q in\n%s", want, out)
+			}
+		}
+		return nil
+	})
+}
+
+// waitElection returns the scheduler that places, and one that does not.
+func waitElection(t *testing.T, schedulers ...*cluster.Scheduler) (placing, other *cluster.Scheduler) {
+	t.Helper()
+	cluster.Wait(t, "an election", func() error {
+		elected := 0
+		for _, s := range schedulers {
+			var status struct{ Placer struct{ Elected bool } }
+			if err := json.Unmarshal([]byte(cluster.Output(t, s.Caravan(t, "status", "--json"))), &status); err != nil {
+				return err
+			}
+			if status.Placer.Elected {
+				placing, elected = s, elected+1
+			} else {
+				other = s
+			}
+		}
+		return cluster.Want(elected, 1)
+	})
+	return placing, other
+}
+
+func mustEcho(tb testing.TB, s *cluster.Scheduler, model string, n int) inferReply {
+	tb.Helper()
+	reply, err := postEcho(tb.Context(), s.URL, model, n, "Caravan-Timeout", cluster.Patience.String())
+	if err != nil {
+		tb.Fatal(err)
+	}
+	return reply
+}

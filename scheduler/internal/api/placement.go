@@ -1,0 +1,92 @@
+package api
+
+import (
+	"time"
+
+	"github.com/nomad-caravan/caravan/scheduler/internal/place"
+)
+
+// Placer is a scheduler's part in placement.
+type Placer struct {
+	// Elected says that this is the scheduler that places.
+	Elected bool `json:"elected"`
+	// Error is why it could not, or why it cannot follow the one that does.
+	Error string `json:"error,omitempty"`
+}
+
+// Template is the state of a group whose replicas are managed. The scheduler that
+// places stores it in Nomad for the others: add fields, and never change one.
+type Template struct {
+	Namespace string `json:"namespace"`
+	JobID     string `json:"job_id"`
+	Group     string `json:"group"`
+	// Version and ModifyIndex are the job's, as of this state.
+	Version     uint64 `json:"version"`
+	ModifyIndex uint64 `json:"modify_index"`
+	ByNomad     bool   `json:"placed_by_nomad,omitempty"`
+	// Needs is one replica's resources, in words.
+	Needs  string `json:"needs,omitempty"`
+	Min    int    `json:"min_replicas"`
+	Max    int    `json:"max_replicas"`
+	Wanted int    `json:"wanted_replicas"`
+
+	// Waiting is what holds it up for now, and Failure what waiting will not cure.
+	Waiting string `json:"waiting,omitempty"`
+	Failure string `json:"failure,omitempty"`
+	// Unavailable says that no replica is on its way, so requests should not be held for one.
+	Unavailable bool `json:"unavailable,omitempty"`
+	// Rolling says that replicas of an earlier version remain, and RollStopped that they will.
+	Rolling     bool `json:"rolling,omitempty"`
+	RollStopped bool `json:"roll_stopped,omitempty"`
+	// Pending says that the scheduler that places has not yet seen this version.
+	Pending bool `json:"pending,omitempty"`
+	// Unplaced says that the last search found no place.
+	Unplaced bool `json:"unplaced,omitempty"`
+
+	Replicas []Placed `json:"replicas,omitempty"`
+	// Events holds the last few, oldest first.
+	Events []Event `json:"events,omitempty"`
+}
+
+// Retiring is the state of a managed replica that is sent no more work, and will
+// be stopped when it has none.
+const Retiring ReplicaState = "retiring"
+
+// Placed is a managed replica, as the scheduler that places sees it.
+type Placed struct {
+	JobID   string       `json:"job_id"`
+	AllocID string       `json:"alloc_id,omitempty"`
+	State   ReplicaState `json:"state"`
+	// Addr lets schedulers connect before the replica's service is listed.
+	Addr  string   `json:"addr,omitempty"`
+	Node  string   `json:"node"`
+	Cards []string `json:"cards,omitempty"`
+	// Version is the template's. It is not known of a replica that has been told to stop.
+	Version *uint64 `json:"version,omitempty"`
+}
+
+// Event is something that was done to a template's replicas, and why.
+type Event struct {
+	Time time.Time `json:"time"`
+	Text string    `json:"text"`
+}
+
+// Explanation is the reply to GET /api/v1/models/M/decisions.
+type Explanation struct {
+	Model Model `json:"model"`
+	// Decisions has one for each replica that a scheduler placed, and then the last that found no place.
+	Decisions []Decision `json:"decisions"`
+	// Refusal is why Nomad has not placed the replicas that are left to it.
+	Refusal string `json:"refusal,omitempty"`
+	// Grants is a shell script that gives replicas the secrets of their template.
+	Grants string `json:"grants,omitempty"`
+}
+
+// Decision is a search for a replica's place. It is stored, like a [Template].
+type Decision struct {
+	// JobID is empty if no place was found.
+	JobID string `json:"job_id,omitempty"`
+	place.Record
+	// Omitted counts the last candidates, if there was no room to store them.
+	Omitted int `json:"omitted,omitempty"`
+}

@@ -1,0 +1,173 @@
+package dispatch
+
+import (
+	"cmp"
+	"maps"
+	"reflect"
+	"slices"
+	"time"
+
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/discovery"
+	"github.com/nomad-caravan/caravan/scheduler/internal/scaling"
+)
+
+// Managed is what a model's template says of it, replicas or none.
+type Managed struct {
+	// Templates has first the one that counts. Any others only clash with it.
+	Templates []api.Template
+	// Listing is how a replica would be listed, but for its address and IDs.
+	Listing  discovery.Instance
+	Batching replica.Batching
+	// Digest changes when the tensors may have.
+	Digest string
+}
+
+// Manage gives the models that have a template, and this scheduler's part in placing them.
+func (d *Dispatcher) Manage(placer *api.Placer, managed map[scaling.Name]Managed) {
+	d.mu.Lock()
+	d.placer = placer
+	changed := !reflect.DeepEqual(d.managed, managed)
+	if d.managed = managed; changed {
+		d.relistLocked()
+	}
+	d.mu.Unlock()
+	if changed {
+		for _, m := range d.sorted() { // One that was at zero has no alarm to be forgotten by.
+			d.forget(m)
+		}
+	}
+}
+
+// placedLocked lists the managed replicas whose port is known, which is well
+// before their service is listed, and the allocations that are retiring.
+func (d *Dispatcher) placedLocked() (instances []discovery.Instance, retiring map[string]bool) {
+	retiring = map[string]bool{}
+	for _, managed := range d.managed {
+		for _, r := range managed.Templates[0].Replicas {
+			if r.State == api.Retiring && r.AllocID != "" {
+				retiring[r.AllocID] = true
+			}
+			if i := managed.Listing; r.Addr != "" {
+				i.Addr, i.AllocID, i.JobID = r.Addr, r.AllocID, r.JobID
+				instances = append(instances, i)
+			}
+		}
+	}
+	return instances, retiring
+}
+
+// manage takes nil if the model has no template. It follows [Model.list], which has
+// left out the replicas that are retiring, so that to drain one is to drop it.
+func (m *Model) manage(managed *Managed, retiring map[string]bool) {
+	m.update(func(now time.Time) {
+		if managed == nil && m.managed == nil {
+			return
+		}
+		m.outdated = m.outdated || m.managed != nil && managed != nil && m.managed.Digest != managed.Digest
+		m.managed = managed
+		m.state.Manage(managed != nil)
+		m.tellLocked()
+		for r := range m.links {
+			if retiring[r.AllocID] {
+				m.state.Receive(now, r, replica.Draining{})
+			}
+		}
+	})
+}
+
+// refusalLocked says why no request should be held for a replica, or is nil.
+func (m *Model) refusalLocked() error {
+	if m.managed == nil || !m.managed.Templates[0].Unavailable || len(m.links) > 0 {
+		return nil
+	}
+	t := m.managed.Templates[0]
+	return api.Errorf(api.Unavailable, "model %q has no replica, and none can be started: %s", m.name, cmp.Or(t.Failure, t.Waiting))
+}
+
+// giveUpLocked fails the requests that are held in vain, and reports whether there were any.
+func (m *Model) giveUpLocked(now time.Time) (some bool) {
+	if err := m.refusalLocked(); err != nil {
+		for _, r := range m.state.Requests(now) {
+			some = m.state.Cancel(now, r.ID, err) == nil || some
+		}
+	}
+	return some
+}
+
+// Wake counts as a request, so a model that is at zero starts a replica.
+func (m *Model) Wake() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.wakeLocked()
+}
+
+func (m *Model) wakeLocked() {
+	if m.calls++; m.managed != nil && m.managed.Templates[0].Wanted == 0 {
+		select {
+		case m.d.woken <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// Woken gets a value when a model that is at zero has a request.
+func (d *Dispatcher) Woken() <-chan struct{} { return d.woken }
+
+// Usage is the load of a model that has a template, at this scheduler and this moment.
+type Usage struct {
+	// Rows is of the requests under way, and Calls counts all that have come.
+	Rows, Calls int
+	// Batches counts those running on each replica that has some or may be sent some.
+	// Like Ready, it is by allocation.
+	Batches map[string]int
+	Ready   map[string]scaling.Loaded
+}
+
+// Usage returns that of each model with a template.
+func (d *Dispatcher) Usage() map[scaling.Name]Usage {
+	d.mu.RLock()
+	defer d.mu.RUnlock()
+	all := make(map[scaling.Name]Usage, len(d.managed))
+	for name := range d.managed {
+		if m := d.models[key{name.Namespace, name.Name}]; m != nil {
+			all[name] = m.usage()
+		}
+	}
+	return all
+}
+
+func (m *Model) usage() Usage {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	u := Usage{Rows: int(m.rows.Load() + m.awaiting.Load()), Calls: m.calls, Batches: map[string]int{}, Ready: map[string]scaling.Loaded{}}
+	for _, r := range m.state.Status().Replicas {
+		if r.State == api.Ready || r.Running > 0 {
+			u.Batches[r.AllocID] += r.Running
+		}
+		if d := r.Description; r.State == api.Ready && r.AllocID != "" {
+			loaded := scaling.Loaded{Rows: d.Lanes}
+			if !d.Unbatched {
+				loaded.Rows *= d.Batching.MaxRows
+			}
+			for _, resident := range d.Resident {
+				loaded.Bytes += resident.Bytes
+			}
+			u.Ready[r.AllocID] = loaded
+		}
+	}
+	return u
+}
+
+// Failing names a source that does not answer, if there is one.
+func (d *Dispatcher) Failing() string {
+	d.mu.RLock()
+	defer d.mu.RUnlock()
+	for _, name := range slices.Sorted(maps.Keys(d.sources)) {
+		if d.sources[name].err != nil {
+			return name
+		}
+	}
+	return ""
+}

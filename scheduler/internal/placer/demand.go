@@ -1,0 +1,170 @@
+package placer
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/dispatch"
+	"github.com/nomad-caravan/caravan/scheduler/internal/scaling"
+)
+
+const (
+	// A scheduler with requests reports every reportEvery, and news that cannot wait
+	// after reportGap. A report that has not changed for reportLife is a dead scheduler's.
+	reportEvery, reportGap, reportLife = 2 * time.Second, tick, 10 * time.Second
+	// samples is how many ticks demand is the mean of.
+	samples = int(reportEvery / tick)
+)
+
+// report is what a scheduler stores of its demand: add fields, and never change one.
+type report struct {
+	// Sequence makes each report differ from the last.
+	Sequence uint64        `json:"sequence"`
+	Models   []modelDemand `json:"models"`
+}
+
+type modelDemand struct {
+	Namespace string `json:"namespace"`
+	Model     string `json:"model"`
+	scaling.Demand
+}
+
+// demand is this scheduler's own.
+type demand struct {
+	meters map[scaling.Name]*meter
+	ticks  int
+
+	sequence uint64
+	// reported says that a report is in Nomad, and urgent is what in it could not wait.
+	reported bool
+	urgent   string
+}
+
+type meter struct {
+	dispatch.Usage
+	rows [samples]int
+	// used is when there last was a request.
+	used time.Time
+}
+
+// sample measures rows only at ticks, since other turns come when there is load.
+func (d *demand) sample(now time.Time, usage map[scaling.Name]dispatch.Usage, ticked bool) {
+	if ticked {
+		d.ticks++
+	}
+	meters := make(map[scaling.Name]*meter, len(usage))
+	for name, u := range usage {
+		m := d.meters[name]
+		if m == nil {
+			m = &meter{}
+		}
+		if u.Rows > 0 || u.Calls != m.Calls {
+			m.used = now
+		}
+		if m.Usage, meters[name] = u, m; ticked {
+			m.rows[d.ticks%samples] = u.Rows
+		}
+	}
+	d.meters = meters
+}
+
+// since returns the demand for the models that have had a request since then.
+func (d *demand) since(then time.Time) map[scaling.Name]scaling.Demand {
+	all := map[scaling.Name]scaling.Demand{}
+	for name, m := range d.meters {
+		if m.used.After(then) {
+			sum := 0
+			for _, rows := range m.rows {
+				sum += rows
+			}
+			all[name] = scaling.Demand{Rows: float64(sum) / float64(samples), Batches: m.Batches}
+		}
+	}
+	return all
+}
+
+// reportDemand is for a scheduler that does not place.
+func (p *Placer) reportDemand(ctx context.Context) error {
+	d, path := &p.demand, demandPrefix+p.id
+	own := d.since(time.Now().Add(-reportEvery - tick))
+	if len(own) == 0 {
+		if time.Since(p.store.copies[path].at) < reportGap {
+			return nil
+		}
+		return p.withdrawDemand(ctx)
+	}
+	r := report{Sequence: d.sequence + 1}
+	for name, demand := range own {
+		r.Models = append(r.Models, modelDemand{Namespace: name.Namespace, Model: name.Name, Demand: demand})
+	}
+	shrink(&r, &r.Models)
+	gap, urgent := reportEvery, p.urgent(own)
+	if urgent != d.urgent {
+		gap = reportGap
+	}
+	if time.Since(p.store.copies[path].at) < gap {
+		return nil
+	}
+	d.sequence, d.urgent = r.Sequence, urgent
+	err := p.store.put(ctx, path, r, 0)
+	d.reported = !denied(err)
+	return err
+}
+
+// urgent names the models that wait for a first replica, and the retiring replicas that are in use.
+func (p *Placer) urgent(own map[scaling.Name]scaling.Demand) string {
+	var news []string
+	for name, demand := range own {
+		t := p.template(name.Namespace, name.Name)
+		if len(demand.Batches) == 0 || t == nil {
+			news = append(news, fmt.Sprint(name))
+			continue
+		}
+		for _, r := range p.states[t.Key].Replicas {
+			if _, used := demand.Batches[r.AllocID]; used && r.State == api.Retiring {
+				news = append(news, r.AllocID)
+			}
+		}
+	}
+	slices.Sort(news)
+	return strings.Join(news, " ")
+}
+
+func (p *Placer) withdrawDemand(ctx context.Context) error {
+	if !p.demand.reported {
+		return nil
+	}
+	p.demand.reported = false // If this fails, the report expires.
+	return p.store.remove(ctx, demandPrefix+p.id)
+}
+
+// totalDemand adds the others' reports to this scheduler's own, and deletes those that have expired.
+func (p *Placer) totalDemand(ctx context.Context) (map[scaling.Name]scaling.Demand, error) {
+	total := p.demand.since(time.Now().Add(-2 * tick))
+	for _, path := range slices.Sorted(maps.Keys(p.store.indexes)) {
+		if !strings.HasPrefix(path, demandPrefix) {
+			continue
+		}
+		v, err := p.store.get(ctx, path)
+		var r report
+		switch {
+		case err != nil:
+		case time.Since(v.at) >= reportLife && time.Since(p.began) >= reportLife:
+			err = p.store.remove(ctx, path)
+		case v.decode(&r):
+			for _, m := range r.Models {
+				name := scaling.Name{Namespace: m.Namespace, Name: m.Model}
+				total[name] = total[name].Plus(m.Demand)
+			}
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	return total, nil
+}

@@ -1,0 +1,162 @@
+package placer
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/scaling"
+)
+
+// stateGap bounds the writes of each template's state.
+const stateGap = 100 * time.Millisecond
+
+// lead is the elected scheduler's turn: it reads, decides, acts and tells the others.
+func (p *Placer) lead(ctx context.Context) error {
+	if p.planner == nil {
+		if err := p.takeOver(ctx); err != nil {
+			return err
+		}
+	}
+	world, err := p.world(ctx)
+	if err != nil {
+		return err
+	}
+	plan := p.planner.Step(time.Now(), world)
+	p.states = plan.States
+	for _, a := range plan.Actions {
+		if err := p.lock.keep(ctx, p.id, 0); !p.lock.held() {
+			return err
+		}
+		if err := p.carryOut(ctx, a); err != nil {
+			return err
+		}
+	}
+	return p.publish(ctx, plan)
+}
+
+func (p *Placer) takeOver(ctx context.Context) error {
+	// The one before may have written a moment ago.
+	err := cmp.Or(p.withdrawDemand(ctx), p.store.list(ctx), p.mirror.readJobs(ctx))
+	if err != nil {
+		return err
+	}
+	inherited, err := p.store.states(ctx, p.mirror.templates)
+	if err == nil {
+		p.Log.Info("this scheduler places")
+		p.planner, p.began = scaling.New(p.Scaling, inherited), time.Now()
+	}
+	return err
+}
+
+func (p *Placer) world(ctx context.Context) (w scaling.World, err error) {
+	m := &p.mirror
+	if err := cmp.Or(p.refresh(ctx, &m.nodeFeed, m.readNodes), p.refresh(ctx, &m.allocFeed, m.readAllocs)); err != nil {
+		return w, err
+	}
+	w = scaling.World{Templates: m.templates, Jobs: m.jobs, Nodes: m.nodes, Allocs: m.allocs, Index: m.reads, Ready: map[string]scaling.Loaded{}}
+	for _, meter := range p.demand.meters {
+		maps.Copy(w.Ready, meter.Ready)
+	}
+	w.Stats = p.shareNodes(m.nodes)
+	if source := p.Dispatcher.Failing(); source != "" {
+		w.Blind = source + " is away"
+	} else if time.Since(p.began) < reportEvery+tick {
+		w.Blind = "other schedulers may have yet to report"
+	}
+	w.Demand, err = p.totalDemand(ctx)
+	return w, err
+}
+
+// carryOut gives the planner the action's result. Its own error is the store's.
+func (p *Placer) carryOut(ctx context.Context, a scaling.Action) error {
+	err := p.write(ctx, a)
+	p.planner.Done(time.Now(), a, err)
+	p.mirror.jobFeed.fresh.Store(false) // Even a write that failed may have been made.
+	p.mirror.allocFeed.fresh.Store(false)
+	log := p.Log.With("namespace", a.Template.Namespace, "job", a.JobID, "why", a.Why)
+	if err != nil {
+		log.Warn("could not "+string(a.Verb), "error", err)
+		return nil
+	}
+	log.Info(string(a.Verb))
+	if p.poke(); a.Verb == scaling.Start {
+		return p.record(ctx, a.Template, api.Decision{JobID: a.JobID, Record: a.Decision}, 0)
+	}
+	return nil
+}
+
+func (p *Placer) write(ctx context.Context, a scaling.Action) (err error) {
+	w, cancel := writing(ctx, a.Template.Namespace)
+	defer cancel()
+	jobs := p.Nomad.Jobs()
+	switch a.Verb {
+	case scaling.Start:
+		err = p.start(a, w)
+	case scaling.Stop:
+		_, _, err = jobs.Deregister(a.JobID, false, w)
+	case scaling.Promote:
+		err = p.promote(a, w)
+	case scaling.Revert:
+		current := p.mirror.jobs[scaling.Name{Namespace: w.Namespace, Name: a.JobID}].Version
+		_, _, err = jobs.Revert(a.JobID, a.Version, &current, w, "", "")
+	case scaling.Scale:
+		_, _, err = jobs.Scale(a.JobID, a.Template.Group, &a.Count, "Caravan: "+a.Why, false, nil, w)
+	}
+	if denied(err) {
+		return fmt.Errorf("the Nomad token needs submit-job in namespace %q: %w", w.Namespace, err)
+	}
+	return err
+}
+
+// start checks the job's index as it registers, so two schedulers that both think
+// they place cannot both start a replica, and nobody's job is written over.
+func (p *Placer) start(a scaling.Action, w *nomad.WriteOptions) error {
+	plan, _, err := p.Nomad.Jobs().Plan(a.Job, false, w)
+	switch {
+	case err != nil:
+		return err
+	case len(plan.FailedTGAllocs) > 0:
+		return &scaling.Refusal{Reason: reasons(plan.FailedTGAllocs[a.Template.Group])}
+	case plan.Annotations != nil && len(plan.Annotations.PreemptedAllocs) > 0:
+		return &scaling.Refusal{Reason: fmt.Sprintf("it would preempt job %q", plan.Annotations.PreemptedAllocs[0].JobID)}
+	}
+	_, _, err = p.Nomad.Jobs().EnforceRegister(a.Job, a.Index, w)
+	return err
+}
+
+func (p *Placer) promote(a scaling.Action, w *nomad.WriteOptions) error {
+	q, cancel := reading(w.Context(), w.Namespace)
+	defer cancel()
+	deployment, _, err := p.Nomad.Jobs().LatestDeployment(a.JobID, q)
+	if err == nil && deployment != nil {
+		_, _, err = p.Nomad.Deployments().PromoteAll(deployment.ID, w)
+	}
+	return err
+}
+
+// reasons is Nomad's own account of why it placed nothing. It leaves out the
+// nodes that were turned away only for not being the one that was pinned.
+func reasons(m *nomad.AllocationMetric) string {
+	if m == nil {
+		return "it gave no reason"
+	}
+	all := slices.Clone(m.QuotaExhausted)
+	for dimension := range m.DimensionExhausted {
+		all = append(all, "exhausted: "+dimension)
+	}
+	for constraint := range m.ConstraintFiltered {
+		if !strings.HasPrefix(constraint, "${node.unique.id} = ") {
+			all = append(all, "constraint: "+constraint)
+		}
+	}
+	slices.Sort(all)
+	return cmp.Or(strings.Join(all, "; "), "no node is eligible")
+}

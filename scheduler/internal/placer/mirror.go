@@ -1,0 +1,141 @@
+package placer
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net/http"
+	"slices"
+
+	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/nomad-caravan/caravan/scheduler/internal/scaling"
+	"github.com/nomad-caravan/caravan/scheduler/internal/template"
+)
+
+// mirror is a copy of what Nomad holds. Only the scheduler that places reads
+// nodes and allocations.
+type mirror struct {
+	nomad                        *nomad.Client
+	jobFeed, nodeFeed, allocFeed feed
+
+	jobs map[scaling.Name]scaling.Job
+	// templates has the oldest job's first.
+	templates []*template.Template
+	found     map[scaling.Name][]*template.Template
+	// unreadable is why a job that is listed could not be read.
+	unreadable error
+
+	nodes  []*nomad.Node
+	allocs []*nomad.AllocationListStub
+	reads  uint64
+}
+
+func newMirror(c *nomad.Client) mirror {
+	return mirror{
+		nomad:   c,
+		jobFeed: feed{block: metaOf(c.Jobs().List)}, nodeFeed: feed{block: metaOf(c.Nodes().List)}, allocFeed: feed{block: metaOf(c.Allocations().List)},
+	}
+}
+
+// readJobs fetches only the jobs that have changed, since a list has no group's meta.
+func (m *mirror) readJobs(ctx context.Context) error {
+	q, cancel := reading(ctx, nomad.AllNamespacesNamespace)
+	defer cancel()
+	stubs, _, err := m.nomad.Jobs().List(q)
+	if err != nil {
+		return failed(err, "list Nomad's jobs", "list-jobs")
+	}
+	slices.SortFunc(stubs, func(a, b *nomad.JobListStub) int { return cmp.Compare(a.CreateIndex, b.CreateIndex) })
+	next := mirror{jobs: map[scaling.Name]scaling.Job{}, found: map[scaling.Name][]*template.Template{}}
+	for _, stub := range stubs {
+		name := scaling.Name{Namespace: stub.Namespace, Name: stub.ID}
+		job, found := m.jobs[name], m.found[name]
+		if (job.Index != stub.JobModifyIndex || job.Stopped != stub.Stop) && stub.ParentID == "" {
+			switch whole, err := m.readJob(ctx, name); {
+			case hasStatus(err, http.StatusNotFound):
+				continue
+			case denied(err): // What was last known of it stands.
+				next.unreadable = err
+			case err != nil:
+				return err
+			default:
+				found = template.Find(whole)
+				job = scaling.Job{Stopped: *whole.Stop, Version: *whole.Version, Created: *whole.CreateIndex, Index: *whole.JobModifyIndex, Replica: template.ReadReplica(whole)}
+			}
+		}
+		next.jobs[name], next.found[name], next.templates = job, found, append(next.templates, found...)
+	}
+	m.jobs, m.found, m.templates, m.unreadable = next.jobs, next.found, oneForEachModel(next.templates), next.unreadable
+	return nil
+}
+
+func (m *mirror) readJob(ctx context.Context, name scaling.Name) (*nomad.Job, error) {
+	q, cancel := reading(ctx, name.Namespace)
+	defer cancel()
+	job, _, err := m.nomad.Jobs().Info(name.Name, q)
+	return job, failed(err, fmt.Sprintf("read job %q", name.Name), fmt.Sprintf("read-job in namespace %q", name.Namespace))
+}
+
+// oneForEachModel keeps a second template from answering the same demand again.
+func oneForEachModel(templates []*template.Template) []*template.Template {
+	first := map[scaling.Name]*template.Template{}
+	for i, t := range templates {
+		name := scaling.Name{Namespace: t.Namespace, Name: t.Model}
+		if owner := first[name]; owner == nil {
+			first[name] = t
+		} else {
+			templates[i] = new(*t)
+			templates[i].Err = fmt.Errorf("model %q already has a template: group %q of job %q", t.Model, owner.Group, owner.JobID)
+		}
+	}
+	return templates
+}
+
+func (m *mirror) hasWork() bool {
+	for _, job := range m.jobs {
+		if job.Replica != nil && !job.Stopped {
+			return true
+		}
+	}
+	return len(m.templates) > 0
+}
+
+func (m *mirror) readNodes(ctx context.Context) error {
+	q, cancel := reading(ctx, "")
+	defer cancel()
+	stubs, _, err := m.nomad.Nodes().List(q)
+	nodes := make([]*nomad.Node, len(stubs))
+	for i := 0; i < len(stubs) && err == nil; i++ {
+		nodes[i], err = m.readNode(ctx, stubs[i])
+	}
+	if err != nil {
+		return failed(err, "read Nomad's nodes", `node { policy = "read" }`)
+	}
+	slices.SortFunc(nodes, func(a, b *nomad.Node) int { return cmp.Compare(a.ID, b.ID) })
+	m.nodes, m.reads = nodes, m.reads+1
+	return nil
+}
+
+func (m *mirror) readNode(ctx context.Context, stub *nomad.NodeListStub) (*nomad.Node, error) {
+	i, known := slices.BinarySearchFunc(m.nodes, stub.ID, func(n *nomad.Node, id string) int { return cmp.Compare(n.ID, id) })
+	if known && m.nodes[i].ModifyIndex == stub.ModifyIndex {
+		return m.nodes[i], nil
+	}
+	q, cancel := reading(ctx, "")
+	defer cancel()
+	node, _, err := m.nomad.Nodes().Info(stub.ID, q)
+	return node, err
+}
+
+func (m *mirror) readAllocs(ctx context.Context) error {
+	q, cancel := reading(ctx, nomad.AllNamespacesNamespace)
+	defer cancel()
+	q.Params, q.Filter = map[string]string{"resources": "true"}, `ClientStatus != "complete"`
+	allocs, _, err := m.nomad.Allocations().List(q)
+	if err != nil {
+		return failed(err, "list Nomad's allocations", "read-job")
+	}
+	m.allocs, m.reads = allocs, m.reads+1
+	return nil
+}

@@ -1,0 +1,184 @@
+package scaling
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"net"
+	"slices"
+	"strconv"
+	"time"
+
+	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+)
+
+// placeWait is how long Nomad has to make the allocation that its plan promised.
+const placeWait = 10 * time.Second
+
+// member is one replica, during one step.
+type member struct {
+	*watch
+	jobID string
+	job   Job
+	index int
+	// alloc is the live allocation of the job's version, and dead one that is no more.
+	// While alloc is a canary, prior is the one that it replaces.
+	alloc, dead, prior *nomad.AllocationListStub
+
+	// outgoing is why it is to be replaced, and misplaced says that its place is the reason.
+	outgoing  string
+	misplaced bool
+	// surplus is why it is not needed, and ended says that it is being stopped.
+	surplus string
+	ended   bool
+}
+
+// watch is what is remembered of a member.
+type watch struct {
+	since            time.Time
+	placed, wasReady bool
+	// retiring and priorRetiring are when schedulers were told to stop routing to it.
+	retiring, priorRetiring time.Time
+	// yields is why it must give up its room, whatever the demand.
+	yields string
+	failed bool
+	seen   time.Time
+}
+
+func (f *fleet) watch(key string) *watch {
+	if f.watches[key] == nil {
+		f.watches[key] = &watch{since: f.p.now}
+	}
+	f.watches[key].seen = f.p.now
+	return f.watches[key]
+}
+
+func (f *fleet) enlist(jobID string, job Job) {
+	m := &member{jobID: jobID, job: job, index: job.Replica.Index, watch: f.watch(fmt.Sprint(jobID, " ", job.Index))}
+	for _, a := range f.p.ledger.allocs[Name{f.Namespace, jobID}] {
+		switch current := a.JobVersion == job.Version; {
+		case a.CreateIndex < job.Created: // It is of a job that was purged.
+		case current && live(a):
+			m.alloc = a
+		case current:
+			m.dead = a
+		case live(a) && m.prior == nil:
+			m.prior = a
+		}
+	}
+	if m.alloc == nil && m.dead == nil && !m.placed {
+		f.p.ledger.expect(job.Replica.From.Ask, job.Replica.Pin)
+	}
+	m.placed = m.placed || m.alloc != nil
+	f.members = append(f.members, m)
+}
+
+// noteStopping keeps a job's allocations retiring until they have ended. One that was
+// told to stop stays listed and ready for a moment, and would be sent work again.
+func (f *fleet) noteStopping(jobID string) {
+	for _, a := range f.p.ledger.allocs[Name{f.Namespace, jobID}] {
+		if f.p.ledger.leaving[a.ID] && a.TaskGroup == f.Group && a.ClientStatus != nomad.AllocClientStatusUnknown {
+			f.stopping = append(f.stopping, api.Placed{JobID: jobID, AllocID: a.ID, State: api.Retiring, Node: a.NodeName, Cards: slices.Sorted(maps.Keys(cardsOf(a)))})
+		}
+	}
+}
+
+func live(a *nomad.AllocationListStub) bool {
+	return a.DesiredStatus == nomad.AllocDesiredStatusRun && holdsRoom(a)
+}
+
+func (m *member) allocID() string {
+	if m.alloc == nil {
+		return ""
+	}
+	return m.alloc.ID
+}
+
+func (f *fleet) ready(m *member) bool { return f.p.world.Ready[m.allocID()].Rows > 0 }
+
+// broken says why a member will never serve, and whether that is its version's fault.
+func (f *fleet) broken(m *member) (why string, blamed bool) {
+	r, waited := m.job.Replica, f.p.now.Sub(m.since)
+	switch {
+	case m.misplaced && !f.ready(m) && m.retiring.IsZero() && (m.alloc == nil || waited >= placeWait):
+		return m.outgoing, false
+	case m.alloc == nil && m.dead != nil && m.dead.ClientStatus == nomad.AllocClientStatusFailed:
+		return fmt.Sprintf("allocation %.8s failed: %s", m.dead.ID, lastWords(m.dead)), true
+	case m.alloc == nil && (m.dead != nil || m.placed):
+		return "its allocation has ended", false
+	case m.alloc == nil && waited >= placeWait:
+		f.refuse(r.Pin, "it made no allocation, though its plan had room")
+		return "Nomad has not placed it", false
+	case m.alloc == nil:
+		return "", false
+	case !slices.Equal(slices.Sorted(maps.Keys(cardsOf(m.alloc))), slices.Sorted(slices.Values(r.Cards))):
+		f.refuse(r.Pin, "it did not assign the devices that were pinned")
+		return "Nomad gave it other cards than it was pinned to", false
+	case m.isCanary() && m.alloc.DeploymentStatus.Healthy != nil && !*m.alloc.DeploymentStatus.Healthy:
+		return fmt.Sprintf("allocation %.8s is unhealthy: %s", m.alloc.ID, lastWords(m.alloc)), true
+	case !m.wasReady && waited >= f.StartTimeout:
+		return fmt.Sprintf("allocation %.8s was not ready within %v: %s", m.alloc.ID, f.StartTimeout, lastWords(m.alloc)), true
+	}
+	return "", false
+}
+
+func (m *member) isCanary() bool {
+	return m.alloc != nil && m.alloc.DeploymentStatus != nil && m.alloc.DeploymentStatus.Canary
+}
+
+// lastWords is the last event that says more than that Nomad has given up.
+func lastWords(a *nomad.AllocationListStub) string {
+	routine := []string{nomad.TaskNotRestarting, nomad.TaskRestarting, nomad.TaskKilling, nomad.TaskKilled, nomad.TaskSiblingFailed, "Alloc Unhealthy"}
+	last := &nomad.TaskEvent{DisplayMessage: a.ClientDescription}
+	for _, task := range slices.Sorted(maps.Keys(a.TaskStates)) {
+		for _, e := range a.TaskStates[task].Events {
+			if e.Time >= last.Time && !slices.Contains(routine, e.Type) {
+				last = e
+			}
+		}
+	}
+	return fmt.Sprintf("%.400s", cmp.Or(last.DisplayMessage, "it has said nothing"))
+}
+
+func (m *member) describe(f *fleet) (all []api.Placed) {
+	if m.prior != nil {
+		all = append(all, api.Placed{State: api.Ready})
+		if f.good != nil {
+			all[0].Version = new(f.good.Version)
+		}
+		if !m.priorRetiring.IsZero() {
+			all[0].State = api.Retiring
+		}
+		f.locate(&all[0], m, m.prior)
+	}
+	p := api.Placed{JobID: m.jobID, State: api.Starting}
+	if r := m.job.Replica; r != nil {
+		p.Node, p.Cards, p.Version = f.p.ledger.nodeName(r.NodeID), r.Cards, new(r.Version)
+	} else {
+		p.Version = new(m.alloc.JobVersion)
+	}
+	switch {
+	case !m.retiring.IsZero():
+		p.State = api.Retiring
+	case f.ready(m):
+		p.State = api.Ready
+	}
+	if m.alloc != nil {
+		f.locate(&p, m, m.alloc)
+	}
+	return append(all, p)
+}
+
+func (f *fleet) locate(p *api.Placed, m *member, a *nomad.AllocationListStub) {
+	p.JobID, p.AllocID, p.Node, p.Cards = m.jobID, a.ID, a.NodeName, slices.Sorted(maps.Keys(cardsOf(a)))
+	if m.job.Replica == nil || a.AllocatedResources == nil || m.job.Replica.From.Model != f.Model {
+		return
+	}
+	for _, port := range a.AllocatedResources.Shared.Ports {
+		if port.Label == m.job.Replica.From.Port && port.HostIP != "" {
+			p.Addr = net.JoinHostPort(port.HostIP, strconv.Itoa(port.Value))
+		}
+	}
+}

@@ -1,0 +1,215 @@
+package template
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+	nomad "github.com/hashicorp/nomad/api"
+)
+
+func sample(change ...func(*nomad.Job, *nomad.TaskGroup)) *nomad.Job {
+	group := &nomad.TaskGroup{
+		Name: new("g"), Count: new(0), Meta: map[string]string{keyMax: "4", "team": "search"},
+		Services: []*nomad.Service{{Name: "${NOMAD_JOB_NAME}", PortLabel: "infer", Tags: []string{"caravan"}}},
+		Tasks: []*nomad.Task{{
+			Name: "t", Driver: "kernel", Config: map[string]any{"batching": []any{map[string]any{"max_rows": 8, "max_wait": "2ms"}}},
+			Resources: &nomad.Resources{CPU: new(100), MemoryMB: new(200), Devices: []*nomad.RequestedDevice{{Name: "nvidia/vram", Count: new(uint64(2))}}},
+		}},
+	}
+	job := &nomad.Job{
+		ID: new("m"), Namespace: new("ns"), Type: new("service"), Version: new(uint64(3)), JobModifyIndex: new(uint64(70)),
+		TaskGroups: []*nomad.TaskGroup{{Name: new("other")}, group},
+	}
+	for _, f := range change {
+		f(job, group)
+	}
+	return job
+}
+
+func withMeta(key, text string) func(*nomad.Job, *nomad.TaskGroup) {
+	return func(_ *nomad.Job, g *nomad.TaskGroup) { g.Meta[key] = text }
+}
+
+func TestATemplateGivesTheModelsNameBatchingAndDefaults(t *testing.T) {
+	found := Find(sample(withMeta("caravan_min_replicas", " 1\n"), withMeta(keyPlacement, "Caravan")))
+	if len(found) != 1 || found[0].Err != nil {
+		t.Fatalf("got %+v", found)
+	}
+	got := found[0]
+	if diff := cmp.Diff(Settings{Min: 1, Max: 4, IdleTimeout: 5 * time.Minute, StartTimeout: 10 * time.Minute, Delay: true}, got.Settings); diff != "" {
+		t.Error(diff)
+	}
+	if got, want := fmt.Sprint(got.Model, " ", got.Batching, " ", got.Ask), "m {priority 8 2ms} 2 GiB of a shared card, 100 MHz and 200 MB"; got != want {
+		t.Errorf("got %q, want %q", got, want)
+	}
+	inherited := Find(sample(func(j *nomad.Job, g *nomad.TaskGroup) { j.Meta, g.Meta = g.Meta, nil }))
+	if len(inherited) != 1 || inherited[0].Max != 4 {
+		t.Errorf("with the job's meta: got %+v", inherited)
+	}
+	if stopped := Find(sample(func(j *nomad.Job, _ *nomad.TaskGroup) { j.Stop = new(true) })); stopped != nil {
+		t.Errorf("stopped: got %+v", stopped)
+	}
+}
+
+func TestAMistakeInATemplateIsNamed(t *testing.T) {
+	for want, change := range map[string]func(*nomad.Job, *nomad.TaskGroup){
+		`caravan_max_replicas: got "2.5", want a whole number`:  withMeta(keyMax, "2.5"),
+		`caravan_max_replicas: got "0"`:                         withMeta(keyMax, "0"),
+		`caravan_min_replicas: got 5, want at most`:             withMeta("caravan_min_replicas", "5"),
+		`caravan_idle_timeout: got "300", want a time`:          withMeta("caravan_idle_timeout", "300"),
+		`caravan_placement: got "auto", want "nomad" or`:        withMeta(keyPlacement, "auto"),
+		`got the key "caravan_max_replica", want one of carava`: withMeta("caravan_max_replica", "1"),
+		`caravan_max_replicas is missing`:                       func(_ *nomad.Job, g *nomad.TaskGroup) { g.Meta = map[string]string{"caravan_delay": "true"} },
+		`count: got 1, want 0`:                                  func(_ *nomad.Job, g *nomad.TaskGroup) { g.Count = new(1) },
+		`no service with the tag "caravan"`:                     func(_ *nomad.Job, g *nomad.TaskGroup) { g.Services = nil },
+		`is not known until a replica runs`:                     func(_ *nomad.Job, g *nomad.TaskGroup) { g.Services[0].Name = "${node.class}" },
+		`type: got "batch"`:                                     func(j *nomad.Job, _ *nomad.TaskGroup) { j.Type = new("batch") },
+		`both whole cards and shares`: func(_ *nomad.Job, g *nomad.TaskGroup) {
+			g.Tasks[0].Resources.Devices = append(g.Tasks[0].Resources.Devices, &nomad.RequestedDevice{Name: "gpu"})
+		},
+	} {
+		if err := Find(sample(change))[0].Err; err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %s", err, want)
+		}
+	}
+}
+
+func TestEveryTaskIsPinnedAndAReplicaCanBePinnedAgain(t *testing.T) {
+	for device, c := range map[string]struct {
+		cards []string
+		want  string
+	}{
+		"nvidia/vram":     {[]string{"A"}, "${device.attr.uuid} = A; ${device.attr.uuid} = A; "},
+		"nvidia/gpu/H100": {[]string{"A", "B", "C"}, "${device.ids} set_contains A,B; ${device.ids} set_contains C; "},
+	} {
+		from := Find(sample(func(_ *nomad.Job, g *nomad.TaskGroup) {
+			g.Tasks[0].Resources.Devices[0].Name = device
+			g.Tasks = append(g.Tasks, &nomad.Task{Name: "u", Resources: &nomad.Resources{Devices: []*nomad.RequestedDevice{{Name: device}, {Name: "xilinx/fpga"}}}})
+		}))[0]
+		job, got := from.Job(2, Pin{NodeID: "n", Cards: c.cards}), ""
+		for _, task := range job.TaskGroups[0].Tasks {
+			for _, d := range task.Resources.Devices {
+				for _, pin := range d.Constraints {
+					got += fmt.Sprintf("%s %s %s; ", pin.LTarget, pin.Operand, pin.RTarget)
+				}
+			}
+		}
+		if got != c.want || *job.ID != "m-g-2" || job.Constraints[0].RTarget != "n" || Find(job) != nil {
+			t.Errorf("%s: got %s with %q, want %q", device, *job.ID, got, c.want)
+		}
+		elsewhere := Pin{NodeID: "o", Cards: strings.Split(strings.ToLower(strings.Join(c.cards, ",")), ",")}
+		if diff := cmp.Diff(from.Job(0, elsewhere), ReadReplica(job).From.Job(0, elsewhere)); diff != "" {
+			t.Errorf("%s: %s", device, diff)
+		}
+	}
+}
+
+func TestARecordOfFormat1IsReadForEver(t *testing.T) {
+	text, err := os.ReadFile("testdata/replica-1.json")
+	if err != nil {
+		t.Fatal(err)
+	}
+	read := func(old, replacement string) *Replica {
+		var job nomad.Job
+		if err := json.Unmarshal([]byte(strings.Replace(string(text), old, replacement, 1)), &job); err != nil {
+			t.Fatal(err)
+		}
+		return ReadReplica(&job)
+	}
+	want := Record{Format: 1, Template: Key{"ns", "m", "g"}, Index: 2, Pin: Pin{"n", []string{"GPU-a"}}, Version: 3, ModifyIndex: 70, Digest: "0123456789abcdef"}
+	if diff := cmp.Diff(want, read("", "").Record); diff != "" {
+		t.Error(diff)
+	}
+	for old, replacement := range map[string]string{`"m-g-2"`: `"a-copy"`, `"ns"`: `"elsewhere"`, `\"format\":1`: `\"format\":2`, `{\"`: `{`, "caravan_replica": "other"} {
+		if r := read(old, replacement); r != nil {
+			t.Errorf("with %s: the job was taken for a replica", replacement)
+		}
+	}
+}
+
+func node(name, rack string) *nomad.Node {
+	return &nomad.Node{
+		ID: name, Name: name, Datacenter: "eu-1", NodePool: "default", Meta: map[string]string{"rack": rack, "tags": "a, b"},
+		Attributes: map[string]string{"cpu.numcores": "10", "nomad.version": "1.11.3"},
+		Drivers:    map[string]*nomad.DriverInfo{"kernel": {Detected: true, Healthy: true}},
+	}
+}
+
+func TestConstraintsAreJudgedAsNomadDoesOrLeftToIt(t *testing.T) {
+	card := &nomad.NodeDeviceResource{Name: "H100", Attributes: map[string]*nomad.Attribute{
+		"memory": {IntVal: new(int64(81920)), Unit: "MiB"}, "compute_capability": {FloatVal: new(9.0)}, "cores_clock": {IntVal: new(int64(1980)), Unit: "MHz"},
+	}}
+	for text, want := range map[string]bool{
+		"${meta.rack}|=|r1": true, "${meta.rack}|!=|r1": false, "${meta.none}|!=|r1": true, "${meta.none}|=|": false, "${meta.none}|is_not_set|": true,
+		"${attr.cpu.numcores}|>|9": true, "${attr.cpu.numcores}|=|10.0": false, "${node.datacenter}|regexp|^us": false,
+		"${meta.tags}|set_contains|b,a": true, "${meta.tags}|set_contains|a,c": false, "${meta.tags}|set_contains_any|a,c": true,
+		"${attr.nomad.version}|semver|>= 1.9.0": true, "${attr.nomad.version}|version|< 1.9": false, "${meta.rack}|of_a_later_nomad|x": true,
+		"${device.attr.memory}|>=|80 GiB": true, "${device.attr.memory}|>|90GB": false, "${device.attr.compute_capability}|=|9.0": true,
+		"${device.attr.cores_clock}|>|9 GHz": true, "${device.model}|=|A100": false, "${device.ids}|set_contains|A,B": true, "${device.ids}|set_contains|B": false,
+	} {
+		parts := strings.Split(text, "|")
+		resolve := nodeTargets(node("a", "r1"))
+		if strings.HasPrefix(text, "${device") {
+			resolve = cardTargets(card, []string{"A"})
+		}
+		if why := unmet([]*nomad.Constraint{nomad.NewConstraint(parts[0], parts[1], parts[2])}, resolve); (why == "") != want {
+			t.Errorf("%s: got %q, want it to pass: %t", text, why, want)
+		}
+	}
+}
+
+func TestDatacentersPoolsAndDriversBarANode(t *testing.T) {
+	for want, change := range map[string]func(*nomad.Job, *nomad.TaskGroup){
+		"": func(j *nomad.Job, _ *nomad.TaskGroup) { j.Datacenters, j.NodePool = []string{"us", "eu-*"}, new("all") },
+		`it is in datacenter "eu-1", and the job wants ["us"]`:   func(j *nomad.Job, _ *nomad.TaskGroup) { j.Datacenters = []string{"us"} },
+		`it is in node pool "default", and the job wants "gpus"`: func(j *nomad.Job, _ *nomad.TaskGroup) { j.NodePool = new("gpus") },
+		`it has no healthy driver "docker"`:                      func(_ *nomad.Job, g *nomad.TaskGroup) { g.Tasks[0].Driver = "docker" },
+	} {
+		if got := Find(sample(change))[0].Bar(node("a", "r1")); got != want {
+			t.Errorf("got %q, want %q", got, want)
+		}
+	}
+}
+
+func TestAffinitiesSpreadsAndDistinctPropertiesSeeTheOtherReplicas(t *testing.T) {
+	a, b, others := node("a", "r1"), node("b", "r2"), []*nomad.Node{node("c", "r1")}
+	for name, change := range map[string]func(*nomad.Job, *nomad.TaskGroup){
+		"affinity": func(j *nomad.Job, _ *nomad.TaskGroup) {
+			j.AddAffinity(nomad.NewAffinity("${meta.rack}", "=", "r2", 50))
+		},
+		"aversion": func(_ *nomad.Job, g *nomad.TaskGroup) {
+			g.AddAffinity(nomad.NewAffinity("${meta.rack}", "=", "r1", -50))
+		},
+		"even": func(j *nomad.Job, _ *nomad.TaskGroup) { j.AddSpread(nomad.NewSpread("${meta.rack}", 50, nil)) },
+		"targets": func(j *nomad.Job, _ *nomad.TaskGroup) {
+			j.AddSpread(nomad.NewSpread("${meta.rack}", 50, []*nomad.SpreadTarget{{Value: "r1", Percent: 50}}))
+		},
+	} {
+		if from := Find(sample(change))[0]; from.Liking(a, others) >= from.Liking(b, others) {
+			t.Errorf("%s: got %v for a and %v for b, want b liked more", name, from.Liking(a, others), from.Liking(b, others))
+		}
+	}
+	from := Find(sample(func(j *nomad.Job, _ *nomad.TaskGroup) {
+		j.Constrain(nomad.NewConstraint("${meta.rack}", "distinct_property", ""))
+	}))[0]
+	if from.Crowded(a, others) == "" || from.Crowded(b, others) != "" {
+		t.Errorf("got %q for a and %q for b, want only a crowded", from.Crowded(a, others), from.Crowded(b, others))
+	}
+}
+
+func TestGrantsNameEachReplicaAndQuoteIt(t *testing.T) {
+	if got := Find(sample())[0].Grants(); got != "" {
+		t.Errorf("with no secrets: got %q", got)
+	}
+	got := Find(sample(func(j *nomad.Job, g *nomad.TaskGroup) {
+		j.ID, g.Tasks[0].Templates = new("it's"), []*nomad.Template{{EmbeddedTmpl: new(`{{ with nomadVar "nomad/jobs/m" }}{{ end }}`)}}
+	}))[0].Grants()
+	if strings.Count(got, "nomad acl policy apply") != 4 || !strings.Contains(got, `-job 'it'\''s-g-3'`) || !strings.Contains(got, `/g/*" { capabilities`) {
+		t.Errorf("got\n%s", got)
+	}
+}
