@@ -198,6 +198,34 @@ func TestAFatalFaultOutlastsARestartUntil(t *testing.T) {
 	}
 }
 
+func TestWithoutPersistenceModeARestartIsNoReset(t *testing.T) {
+	t.Parallel()
+	card := nvmltest.H100()
+	card.Fail = nvmltest.Failures{"nvmlDeviceGetPersistenceMode": 0} // succeeds, and reads as off
+	library, sick := nvmltest.New(t, card), map[string]string{card.UUID: "XID 119"}
+	p := start(t, library, nil)
+	equal(t, "persistence_mode", p.attributesOf(card.UUID)["persistence_mode"], "0")
+	library.XID(card.UUID, 119)
+	p.waitHealth(sick)
+	restartAt := func(energy uint64) {
+		p.client.Kill()
+		library.UpdateCard(card.UUID, func(c *nvmltest.Card) { c.EnergyMillijoules = energy })
+		p = start(t, library, nil)
+	}
+
+	restartAt(5000) // the plugin was the card's last user, so the driver started it afresh
+	p.waitHealth(sick)
+	p.waitLog("caravan devices clear " + card.UUID)
+
+	fail(library, card.UUID, nil)
+	p.wait("persistence mode", func() bool {
+		return p.latestLocked().Groups[0].Attributes["persistence_mode"].GetStringVal() == "1"
+	})
+	p.waitHealth(sick)
+	restartAt(5)
+	p.waitHealth(map[string]string{card.UUID: ""})
+}
+
 func TestAFaultThatCannotBeStoredStillCounts(t *testing.T) {
 	t.Parallel()
 	card := nvmltest.H100()

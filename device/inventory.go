@@ -84,6 +84,9 @@ func takeInventory(c config, s *monitor.Snapshot) inventory {
 		} else {
 			inv.addCard(c, card)
 		}
+		if uuid := card.Info.UUID; card.Health.HasFatal() && !card.Info.Persistent() {
+			inv.report(uuid+" has a fatal fault, and without persistence mode its reset may not show", "after the reset, run `caravan devices clear "+uuid+"` as the agent's user")
+		}
 	}
 	for _, u := range s.Unidentified {
 		inv.addUnidentified(u)

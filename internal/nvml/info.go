@@ -48,6 +48,12 @@ type Info struct {
 	Gaps []error `json:"-"`
 }
 
+// Persistent reports whether the driver is known to keep the card started while
+// no process has it open.
+func (i Info) Persistent() bool {
+	return i.PersistenceMode != nil && *i.PersistenceMode == int64(gonvml.FEATURE_ENABLED)
+}
+
 // Info reads a card. An error is a fault of the whole card, never of one value.
 func (d Device) Info() (Info, error) {
 	p, h := d.begin(), d.handle

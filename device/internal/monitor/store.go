@@ -193,9 +193,9 @@ func (c *card) save(store Store, reason string) error {
 		c.saved = nil
 		return store.Clear(c.Info.UUID)
 	}
-	// Energy rises at every poll, and the mark from the time of the fault will do.
+	// Energy rises at every poll, and the first mark since the fault will do.
 	state := c.Health
-	state.Marks.EnergyMJ = 0
+	state.Marks.EnergyMJ = min(state.Marks.EnergyMJ, 1)
 	key, err := json.Marshal(state)
 	if err != nil || bytes.Equal(key, c.saved) {
 		return err

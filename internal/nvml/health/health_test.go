@@ -1,6 +1,7 @@
 package health
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"strings"
@@ -21,8 +22,14 @@ func raise(xid int, second time.Duration) step {
 }
 
 // check is a poll at which faults from before the tenth second have been quiet.
+// The card is in persistence mode unless it says otherwise.
 func check(card nvml.Info, sample nvml.Sample) step {
+	card.PersistenceMode = cmp.Or(card.PersistenceMode, new(int64(1)))
 	return func(s *State) { s.Check(card, sample, epoch.Add(10*time.Second)) }
+}
+
+func withoutPersistence(counts int64, r nvml.Recovery) step {
+	return check(nvml.Info{PersistenceMode: new(int64), EnergyMJ: &counts}, nvml.Sample{Uncorrected: &counts, Recovery: &r})
 }
 
 func energy(n int64) step          { return check(nvml.Info{EnergyMJ: &n}, nvml.Sample{}) }
@@ -49,6 +56,10 @@ func TestHistories(t *testing.T) {
 		"nor is a count that goes missing":        {[]step{energy(9), raise(48, 0), asks(nvml.RecoveryReset), clean}, "XID 48"},
 		"nor is a reset from before the fault":    {[]step{energy(9), energy(1), raise(48, 0), energy(2)}, "XID 48"},
 		"nor is a fall with a remap still to do":  {[]step{energy(9), raise(48, 0), check(nvml.Info{EnergyMJ: new(int64(1)), RemapPending: true}, nvml.Sample{})}, "XID 48"},
+		"nor is a fall without persistence mode":  {[]step{withoutPersistence(9, nvml.RecoveryNone), raise(48, 0), withoutPersistence(0, nvml.RecoveryNone)}, "XID 48"},
+		"nor is one from before it was turned on": {[]step{withoutPersistence(9, nvml.RecoveryNone), raise(48, 0), energy(1)}, "XID 48"},
+		"nor is one while it was turned off":      {[]step{energy(9), raise(48, 0), withoutPersistence(1, nvml.RecoveryNone), energy(2)}, "XID 48"},
+		"the driver's word needs no persistence":  {[]step{raise(95, 0), withoutPersistence(9, nvml.RecoveryReset), withoutPersistence(0, nvml.RecoveryNone)}, ""},
 		"energy falls":                            {[]step{energy(9), raise(119, 0), clean, energy(1)}, ""},
 		"the ECC count falls":                     {[]step{raise(48, 0), uncorrected(2), uncorrected(0)}, ""},
 		"the driver stops asking for a reset":     {[]step{raise(95, 0), asks(nvml.RecoveryReset), asks(nvml.RecoveryNone)}, ""},

@@ -92,6 +92,11 @@ func (s *State) Check(card nvml.Info, sample nvml.Sample, quietSince time.Time) 
 	recovery := value(sample.Recovery)
 	s.condition = resets[recovery]
 	now := Marks{value(card.EnergyMJ), value(sample.Uncorrected), s.condition != ""}
+	if !card.Persistent() {
+		// The counts then start again whenever the card's last user leaves, as
+		// the plugin does when it restarts, so their fall proves nothing.
+		now, s.Marks = Marks{AskedReset: now.AskedReset}, Marks{AskedReset: s.Marks.AskedReset}
+	}
 	switch {
 	case card.RemapFailed:
 		s.condition = "a row of memory could not be remapped; the GPU needs service"
