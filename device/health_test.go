@@ -8,6 +8,9 @@ import (
 	"testing"
 	"time"
 
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
 	"github.com/nomad-caravan/caravan/internal/nvml"
 	"github.com/nomad-caravan/caravan/internal/nvml/nvmltest"
 	"github.com/nomad-caravan/caravan/internal/testenv"
@@ -82,6 +85,9 @@ func TestACardThatLeavesTheListStaysWithAReason(t *testing.T) {
 	p.waitHealth(map[string]string{a.UUID: "no longer lists", b.UUID: "", c.UUID: ""})
 	library.Update(func(m *nvmltest.Machine) { m.Cards = []nvmltest.Card{c, b, a} })
 	p.waitHealth(map[string]string{a.UUID: "", b.UUID: "", c.UUID: ""})
+	p.settle()
+	library.XID(c.UUID, 79)
+	p.waitHealth(map[string]string{a.UUID: "", b.UUID: "", c.UUID: "XID 79"})
 }
 
 func TestACallThatHangsCostsOneCardAndOneThread(t *testing.T) {
@@ -101,6 +107,35 @@ func TestACallThatHangsCostsOneCardAndOneThread(t *testing.T) {
 
 	fail(library, stuck.UUID, nil)
 	p.waitHealth(map[string]string{stuck.UUID: "", other.UUID: ""})
+}
+
+func TestTheXIDOfACardThatHangsIsKept(t *testing.T) {
+	t.Parallel()
+	card := nvmltest.H100()
+	library := nvmltest.New(t, card)
+	p := start(t, library, nil)
+	fail(library, card.UUID, nvmltest.Failures{"*": nvmltest.Hang})
+	library.XID(card.UUID, 119)
+	p.waitHealth(map[string]string{card.UUID: "XID 119"})
+}
+
+func TestClearingAFaultDoesNotCoverTheNext(t *testing.T) {
+	t.Parallel()
+	card := nvmltest.H100()
+	library := nvmltest.New(t, card)
+	p := start(t, library, nil)
+	library.XID(card.UUID, 119)
+	p.waitHealth(map[string]string{card.UUID: "XID 119"})
+	// Polls so far apart that the next event comes first.
+	slow, err := p.device.Stats(t.Context(), &pb.DeviceStatsRequest{CollectionInterval: durationpb.New(time.Hour)})
+	if err == nil {
+		_, err = slow.Recv()
+	}
+	if err := errors.Join(err, os.Remove(filepath.Join(library.StateDir, card.UUID+".json"))); err != nil {
+		t.Fatal(err)
+	}
+	library.XID(card.UUID, 48)
+	p.waitHealth(map[string]string{card.UUID: "XID 48"})
 }
 
 func TestAnInitThatHangsStillGivesAFingerprint(t *testing.T) {

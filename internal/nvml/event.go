@@ -24,7 +24,9 @@ const (
 
 // Event is an error that the driver announced.
 type Event struct {
-	UUID string // of the card, if it still says
+	// Card equals what [Library.Card] gave. Asking for its UUID could hang, and
+	// lose the event that tells why.
+	Card Device
 	Kind EventKind
 	XID  int
 	// GPUInstance and ComputeInstance narrow it to part of a MIG card.
@@ -82,8 +84,7 @@ func (e *Events) Next(ctx context.Context) (Event, error) {
 }
 
 func (e *Events) convert(data gonvml.EventData) Event {
-	event := Event{Kind: EventKind(data.EventType)}
-	event.UUID, _ = Device{e.library, data.Device}.begin().uuid()
+	event := Event{Card: Device{e.library, data.Device}, Kind: EventKind(data.EventType)}
 	if event.Kind == XID {
 		event.XID = int(data.EventData)
 	}

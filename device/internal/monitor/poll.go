@@ -185,7 +185,7 @@ func (m *Monitor) watch(ctx context.Context, c *card, events *nvml.Events) {
 		event, err := events.Next(ctx)
 		for ; err == nil; event, err = events.Next(ctx) {
 			raised := event
-			m.post(ctx, func() { m.raise(cmp.Or(m.cards[raised.UUID], c), raised) })
+			m.post(ctx, func() { m.raise(cmp.Or(m.cardAt(raised.Card), c), raised) })
 		}
 		events.Close()
 		m.post(ctx, func() {
@@ -197,9 +197,18 @@ func (m *Monitor) watch(ctx context.Context, c *card, events *nvml.Events) {
 	}()
 }
 
+// cardAt returns the card that a handle led to when last described, if any.
+func (m *Monitor) cardAt(device nvml.Device) *card {
+	if i := slices.IndexFunc(m.slots, func(s *slot) bool { return s.device == device }); i >= 0 {
+		return m.slots[i].card
+	}
+	return nil
+}
+
 func (m *Monitor) raise(c *card, event nvml.Event) {
 	severity, cause := m.options.Policy.Judge(event)
 	m.options.Log.Info("the driver reports an error", "card", c.Info.UUID, "cause", cause, "severity", severity.String())
+	m.remember(c) // or an operator's clearing of earlier faults would cover this one
 	c.Health.Raise(m.options.Policy, event, c.Info, time.Now())
 	m.publish()
 }
