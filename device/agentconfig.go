@@ -42,8 +42,11 @@ func (s configSource) load() (config, origin, error) {
 		err = errors.Join(err, readErr)
 		for _, block := range blocks {
 			switch block.Label {
-			case pluginFile: // as in Nomad, the last replaces the others
-				tree, from.file = block.Config, file
+			case pluginFile:
+				// As in Nomad, a later file's config replaces the earlier unless it is empty.
+				if len(block.Config) > 0 || from.file == "" || from.file == file {
+					tree, from.file = block.Config, file
+				}
 			case rivalFile:
 				from.problems = append(from.problems, problem{file + " also configures " + rivalFile + ", which offers the same cards", "remove its block, and its file from the plugin folder"})
 			}
