@@ -46,7 +46,7 @@ func (id *gpuID) UnmarshalText(text []byte) error {
 	invisible := func(r rune) bool { return unicode.IsSpace(r) || unicode.Is(unicode.Cf, r) }
 	*id = gpuID(strings.Join(strings.FieldsFunc(string(text), invisible), ""))
 	lower := strings.ToLower(string(*id))
-	several := strings.ContainsAny(lower, ",;") || strings.Count(lower, "gpu-") > 1
+	several := strings.ContainsAny(lower, ",;") || strings.Count(lower, "gpu-") > 1 || strings.LastIndex(lower, "mig-") > 0
 	if *id == "" || several || *id != everyCard && strings.Contains(lower, "*") {
 		return fmt.Errorf(`got %q, want one UUID to a string, as in ["GPU-6b5f…", "GPU-91c2…"]`, text)
 	}

@@ -297,6 +297,7 @@ func TestBadConfigIsRefusedByName(t *testing.T) {
 		{settings{"shared_gpu_ids": []string{"GPU-a GPU-b"}}, "shared_gpu_ids[0]: got"},
 		{settings{"shared_gpu_ids": []string{"GPU-*"}}, "shared_gpu_ids[0]: got"},
 		{settings{"ignored_gpu_ids": []string{"GPU-a,GPU-b"}}, "ignored_gpu_ids[0]: got"},
+		{settings{"ignored_gpu_ids": []string{"MIG-a MIG-b"}}, "ignored_gpu_ids[0]: got"},
 		{settings{"ignored_gpu_ids": []string{"*"}}, "ignored_gpu_ids: takes UUIDs"},
 		{settings{"share_headroom_gib": -1}, "share_headroom_gib: got"},
 		{settings{"fatal_xids": []any{1.5}}, "fatal_xids[0]: got"},
