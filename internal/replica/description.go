@@ -38,6 +38,8 @@ type Loaded struct {
 	Lanes    int        `json:"lanes"`
 	Device   *Device    `json:"device,omitempty"`
 	Resident []Resident `json:"resident,omitempty"`
+	// Generation is set for a kernel that generates text, which has no tensors.
+	Generation *Generation `json:"generation,omitempty"`
 }
 
 // CreditsPerLane keeps one batch ready behind the one that runs, so that a lane
@@ -65,6 +67,9 @@ type Resident struct {
 const (
 	PolicyFIFO     = "fifo"
 	PolicyPriority = "priority"
+	// PolicyContinuous is for kernels that generate, and they take no other.
+	// [Batching.MaxRows] is then the most tokens in a step.
+	PolicyContinuous = "continuous"
 )
 
 // Batching is the jobspec's batching block. The replica only passes it on to
@@ -80,8 +85,8 @@ const maxMaxRows = 1 << 16
 // Validate names the first key that holds a value it does not accept.
 func (b Batching) Validate() error {
 	switch {
-	case b.Policy != PolicyFIFO && b.Policy != PolicyPriority:
-		return fmt.Errorf("batching.policy: got %q, want %s or %s", b.Policy, PolicyFIFO, PolicyPriority)
+	case b.Policy != PolicyFIFO && b.Policy != PolicyPriority && b.Policy != PolicyContinuous:
+		return fmt.Errorf("batching.policy: got %q, want %s, %s or %s", b.Policy, PolicyFIFO, PolicyPriority, PolicyContinuous)
 	case b.MaxRows < 1 || b.MaxRows > maxMaxRows:
 		return fmt.Errorf("batching.max_rows: got %d, want 1 to %d", b.MaxRows, maxMaxRows)
 	case b.MaxWait < 0:

@@ -7,6 +7,8 @@ import "time"
 type Generation struct {
 	// Context is the most tokens in a sequence, with its prompt.
 	Context int `json:"context"`
+	// Vocabulary is how many tokens there are. Their IDs count from 0.
+	Vocabulary int `json:"vocabulary"`
 	// Each lane has a cache of Blocks blocks, which hold BlockTokens tokens each.
 	Blocks      int `json:"blocks"`
 	BlockTokens int `json:"block_tokens"`
@@ -15,11 +17,19 @@ type Generation struct {
 // Generator is a kernel that generates text. It keeps nothing between steps but
 // its caches, so a scheduler can replay a sequence on any lane of any replica.
 type Generator interface {
-	// Tokenize returns at least one token, or why the prompt cannot be used.
+	// Tokenize returns at least one token, or why the prompt cannot be used. It may
+	// be called from several goroutines, and while steps run.
 	Tokenize(p Prompt) ([]int32, error)
 	// Step runs chunks that passed the description's checks, and returns a token for
 	// each that has Sample set, in their order. A lane runs one step at a time.
 	Step(lane int, chunks []Chunk) (sampled []Token, busy time.Duration, err error)
+}
+
+// ReadyToGenerate is [Server.Ready] for a description that has a Generation. An
+// error of g's Step says that the worker crashed by wrapping [ErrCrashed].
+func (s *Server) ReadyToGenerate(d Description, g Generator) {
+	s.update(func() { s.generator = g })
+	s.Ready(d, nil)
 }
 
 // Prompt is a text, or else the messages of a chat.

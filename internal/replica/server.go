@@ -41,6 +41,7 @@ type Server struct {
 	mu          sync.Mutex
 	description *Description
 	run         RunFunc
+	generator   Generator
 	draining    bool
 	crashed     bool
 	lender      lender
