@@ -27,7 +27,7 @@ type Description struct {
 
 // Loaded is the part of a description that the engine knows.
 type Loaded struct {
-	Engine  string        `json:"engine"`  // kernel or onnx
+	Engine  string        `json:"engine"`  // kernel, onnx or server
 	Backend string        `json:"backend"` // cpu or cuda
 	Inputs  []tensor.Spec `json:"inputs"`
 	Outputs []tensor.Spec `json:"outputs"`
@@ -35,7 +35,10 @@ type Loaded struct {
 	// shapes, and each request is a batch of its own.
 	Unbatched bool `json:"unbatched,omitempty"`
 	// Lanes is how many batches run at once.
-	Lanes    int        `json:"lanes"`
+	Lanes int `json:"lanes"`
+	// Slots, if above zero, marks an OpenAI server, and is how many calls it runs
+	// at once. It has no tensors and no lanes.
+	Slots    int        `json:"slots,omitempty"`
 	Device   *Device    `json:"device,omitempty"`
 	Resident []Resident `json:"resident,omitempty"`
 	// Generation is set for a kernel that generates text, which has no tensors.
@@ -46,8 +49,8 @@ type Loaded struct {
 // does not idle while a result and the next batch cross the network.
 const CreditsPerLane = 2
 
-// Credits is how many batches the replica takes at once, from all schedulers.
-func (l Loaded) Credits() int { return CreditsPerLane * l.Lanes }
+// Credits is how many batches or calls the replica takes at once, from all schedulers.
+func (l Loaded) Credits() int { return CreditsPerLane*l.Lanes + l.Slots }
 
 // Device is the GPU that a replica runs on.
 type Device struct {

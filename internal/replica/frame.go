@@ -133,6 +133,10 @@ func decode(k kind, body []byte) (Message, error) {
 		m = Want{}
 	case kindRecall:
 		m = Recall{}
+	case kindBegin:
+		m = Begin{}
+	case kindEnd:
+		m = End{}
 	case kindGrant:
 		m = Grant{Credits: c.uint32()}
 	case kindReturn:

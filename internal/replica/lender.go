@@ -49,7 +49,7 @@ func (l *lender) want(a *account) {
 
 func (l *lender) spend(a *account) error {
 	if a.held == 0 {
-		return errors.New("sent a batch without a credit")
+		return errors.New("spent a credit that it did not hold")
 	}
 	a.held--
 	a.running++

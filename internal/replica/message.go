@@ -18,7 +18,8 @@
 //	                    <-   Draining
 //
 // A batch spends a credit, and a replica lends only as many as it has room for.
-// So no queue forms inside it, and schedulers need no word with each other.
+// So no queue forms inside it, and schedulers need no word with each other. An
+// OpenAI server takes calls in place of batches: see [Begin].
 package replica
 
 import (
@@ -115,6 +116,8 @@ const (
 	kindReturn
 	kindBatch
 	kindResult
+	kindBegin
+	kindEnd
 )
 
 func (Hello) kind() kind    { return kindHello }

@@ -41,6 +41,8 @@ type Server struct {
 	mu          sync.Mutex
 	description *Description
 	run         RunFunc
+	calls       http.Handler
+	inFlight    int // calls
 	generator   Generator
 	draining    bool
 	crashed     bool
@@ -68,6 +70,7 @@ func NewServer(log hclog.Logger) *Server {
 		return json.NewEncoder(w).Encode(d)
 	}))
 	mux.HandleFunc("GET "+FramesPath, s.upgrade)
+	s.routeCalls(mux)
 	return s
 }
 
@@ -98,8 +101,8 @@ func (s *Server) Drain() {
 	})
 }
 
-// Wait returns, after [Server.Drain], once every batch is answered and every
-// scheduler has hung up.
+// Wait returns, after [Server.Drain], once every batch and call is answered and
+// every scheduler has hung up.
 func (s *Server) Wait(ctx context.Context) error {
 	select {
 	case <-s.drained:
@@ -109,8 +112,10 @@ func (s *Server) Wait(ctx context.Context) error {
 	}
 }
 
+func (s *Server) drainedLocked() bool { return s.draining && len(s.peers) == 0 && s.inFlight == 0 }
+
 func (s *Server) noteDrainedLocked() {
-	if s.draining && len(s.peers) == 0 {
+	if s.drainedLocked() {
 		close(s.drained)
 	}
 }
@@ -222,7 +227,10 @@ func (s *Server) serve(p *peer) (err error) {
 		}
 	}
 	p.conn.Close()
-	s.update(func() { s.lender.leave(&p.account) })
+	s.update(func() {
+		s.lender.leave(&p.account)
+		s.freeSlotsLocked(p)
+	})
 	p.batches.Wait()
 	s.update(func() {
 		s.setOwing(p, false)
@@ -243,7 +251,12 @@ func (s *Server) handleLocked(p *peer, m Message) error {
 	case Return:
 		s.setOwing(p, false)
 		return s.lender.takeBack(&p.account, int(m.Credits))
+	case Begin, End:
+		return s.handleSlotLocked(p, m)
 	case Batch:
+		if s.run == nil {
+			break
+		}
 		err := s.lender.spend(&p.account)
 		if err == nil {
 			p.batches.Go(func() { s.answer(p, m) })

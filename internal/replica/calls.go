@@ -1,0 +1,111 @@
+package replica
+
+import (
+	"errors"
+	"net/http"
+)
+
+// The routes that an OpenAI server's replica passes on. The server's others,
+// which may load adapters or show prompts, stay on its loopback port.
+const (
+	CompletionsPath     = "/v1/completions"
+	ChatCompletionsPath = "/v1/chat/completions"
+	EmbeddingsPath      = "/v1/embeddings"
+	// ModelsPath and MetricsPath are read with GET, and take no slot.
+	ModelsPath  = "/v1/models"
+	MetricsPath = "/metrics"
+)
+
+// Begin spends a credit on a call.
+//
+// A replica whose [Loaded.Slots] is above zero is an OpenAI server, and takes
+// calls in place of batches. A call is plain HTTP to the replica's port, and the
+// frames only keep count of the slots:
+//
+//	scheduler                replica
+//	Begin               ->
+//	POST /v1/...        ->   on a connection of its own
+//	                    <-   the reply
+//	End                 ->
+//	                    <-   Grant
+//
+// The replica does not pair calls with frames, so a call need not wait for its
+// Begin to arrive. It refuses a call with 503 while it starts and once it has
+// drained. If the server fails a call, the replica hangs up: a reply that ends
+// cleanly is all that the server said.
+type Begin struct{}
+
+// End gives a Begin's credit back, however its call ended. Losing the
+// connection does the same for every call that was begun on it.
+type End struct{}
+
+func (Begin) kind() kind { return kindBegin }
+func (End) kind() kind   { return kindEnd }
+
+// ReadyForCalls is [Server.Ready] for an OpenAI server.
+func (s *Server) ReadyForCalls(d Description, calls http.Handler) {
+	s.mu.Lock()
+	s.calls = calls
+	s.mu.Unlock()
+	s.Ready(d, nil)
+}
+
+func (s *Server) routeCalls(mux *http.ServeMux) {
+	for _, path := range []string{CompletionsPath, ChatCompletionsPath, EmbeddingsPath} {
+		mux.HandleFunc("POST "+path, s.pass)
+	}
+	for _, path := range []string{ModelsPath, MetricsPath} {
+		mux.HandleFunc("GET "+path, s.pass)
+	}
+}
+
+func (s *Server) pass(w http.ResponseWriter, r *http.Request) {
+	s.mu.Lock()
+	ready, drained, calls := s.description != nil, s.drainedLocked(), s.calls
+	counted := ready && !drained && calls != nil && r.Method == http.MethodPost
+	if counted {
+		s.inFlight++
+	}
+	s.mu.Unlock()
+	if counted {
+		defer s.endCall()
+	}
+	switch {
+	case drained:
+		http.Error(w, "draining", http.StatusServiceUnavailable)
+	case !ready:
+		http.Error(w, "starting", http.StatusServiceUnavailable)
+	case calls == nil:
+		http.NotFound(w, r)
+	default:
+		calls.ServeHTTP(w, r)
+	}
+}
+
+func (s *Server) endCall() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.inFlight--
+	s.noteDrainedLocked()
+}
+
+// handleSlotLocked takes Begin and End.
+func (s *Server) handleSlotLocked(p *peer, m Message) error {
+	switch {
+	case s.calls == nil:
+		return errors.New("sent a call to a replica that has no slots")
+	case m == Begin{}:
+		return s.lender.spend(&p.account)
+	case p.running == 0:
+		return errors.New("ended a call that it had not begun")
+	}
+	s.lender.finish(&p.account)
+	return nil
+}
+
+// freeSlotsLocked ends the calls of a scheduler that has left.
+func (s *Server) freeSlotsLocked(p *peer) {
+	for s.calls != nil && p.running > 0 {
+		s.lender.finish(&p.account)
+	}
+}
