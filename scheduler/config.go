@@ -38,6 +38,7 @@ type config struct {
 	} `json:"queue"`
 	Requests struct {
 		Timeout         timeout `json:"timeout"`
+		SilenceTimeout  timeout `json:"silence_timeout"`
 		StallTimeout    timeout `json:"stall_timeout"`
 		MaxBytes        size    `json:"max_bytes"`
 		MaxReadingBytes size    `json:"max_reading_bytes"`
@@ -64,6 +65,7 @@ func defaultConfig() config {
 	c.Queue.MaxRequests, c.Queue.MaxBytes = 1024, 256*humanize.MiByte
 	c.Queue.Aging.Duration, c.Queue.ReplicaWait.Duration = 5*time.Second, 30*time.Second
 	c.Requests.Timeout.Duration, c.Requests.StallTimeout.Duration = time.Minute, 10*time.Second
+	c.Requests.SilenceTimeout.Duration = 10 * time.Minute
 	c.Requests.MaxBytes, c.Requests.MaxReadingBytes = 64*humanize.MiByte, 512*humanize.MiByte
 	c.Nomad.Enabled, c.Consul.Enabled = true, true
 	c.Pipelines, c.Delay, c.MQTT.Topic = policy.Builtin(), defaultDelays, "caravan/decisions"
@@ -84,7 +86,7 @@ func loadConfig(path string, custom ...pipeline.Definition) (config, error) {
 			"max_requests": &c.Queue.MaxRequests, "max_bytes": &c.Queue.MaxBytes, "aging": &c.Queue.Aging, "replica_wait": &c.Queue.ReplicaWait,
 		},
 		"requests": keys{
-			"timeout": &c.Requests.Timeout, "stall_timeout": &c.Requests.StallTimeout,
+			"timeout": &c.Requests.Timeout, "silence_timeout": &c.Requests.SilenceTimeout, "stall_timeout": &c.Requests.StallTimeout,
 			"max_bytes": &c.Requests.MaxBytes, "max_reading_bytes": &c.Requests.MaxReadingBytes,
 		},
 		"nomad":  keys{"enabled": &c.Nomad.Enabled, "address": &c.Nomad.Address},

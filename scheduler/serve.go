@@ -92,7 +92,7 @@ func newPlacer(c config, d *dispatch.Dispatcher, sources []discovery.Source, obs
 func newServer(c config, d *dispatch.Dispatcher, p *placer.Placer, sources []discovery.Source, metrics *prometheus.Registry, log hclog.Logger) *http.Server {
 	g := gateway.Config{
 		Dispatcher: d, Placer: p, Metrics: metrics, Settings: c,
-		Timeout: c.Requests.Timeout.Duration, StallTimeout: c.Requests.StallTimeout.Duration,
+		Timeout: c.Requests.Timeout.Duration, SilenceTimeout: c.Requests.SilenceTimeout.Duration, StallTimeout: c.Requests.StallTimeout.Duration,
 		MaxRequestBytes: int(c.Requests.MaxBytes), MaxReadingBytes: int(c.Requests.MaxReadingBytes),
 	}
 	for _, source := range sources {

@@ -220,6 +220,9 @@ func (d *Dispatcher) Ready() error {
 	return api.Errorf(api.Unavailable, "no models are known yet: %s", cmp.Or(strings.Join(why, "; "), "discovery has not answered"))
 }
 
+// Models returns them all, by name.
+func (d *Dispatcher) Models() []*Model { return d.sorted() }
+
 func (d *Dispatcher) sorted() []*Model {
 	d.mu.RLock()
 	defer d.mu.RUnlock()

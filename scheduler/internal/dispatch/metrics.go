@@ -14,6 +14,9 @@ import (
 type metrics struct {
 	requests, retries, batches *prometheus.CounterVec
 	wait, run, rows, busy      *prometheus.HistogramVec
+
+	promptTokens, cachedTokens, generatedTokens *prometheus.CounterVec
+	firstToken, betweenTokens                   *prometheus.HistogramVec
 }
 
 func newMetrics(registry prometheus.Registerer, status func() api.Status) *metrics {
@@ -33,12 +36,19 @@ func newMetrics(registry prometheus.Registerer, status func() api.Status) *metri
 		run:      histogram("caravan_request_run_seconds", "Time from when a request reached a replica until it ended.", seconds, "model"),
 		rows:     histogram("caravan_batch_rows", "Rows in a batch.", prometheus.ExponentialBuckets(1, 2, 11), "model"),
 		busy:     histogram("caravan_batch_busy_seconds", "Time that a served batch kept its lane busy.", seconds, "model"),
+
+		promptTokens:    counter("caravan_prompt_tokens_total", "Tokens in prompts.", "model"),
+		cachedTokens:    counter("caravan_cached_tokens_total", "Tokens in prompts that a replica found in its cache.", "model"),
+		generatedTokens: counter("caravan_generated_tokens_total", "Tokens that were generated.", "model"),
+		firstToken:      histogram("caravan_first_token_seconds", "Time from a request's arrival until its first token.", seconds, "model"),
+		betweenTokens:   histogram("caravan_between_tokens_seconds", "Time from one token of a request until the next.", seconds, "model"),
 	}
 }
 
 func (m *metrics) forget(name string) {
 	for _, vec := range []*prometheus.MetricVec{
 		m.requests.MetricVec, m.retries.MetricVec, m.batches.MetricVec, m.wait.MetricVec, m.run.MetricVec, m.rows.MetricVec, m.busy.MetricVec,
+		m.promptTokens.MetricVec, m.cachedTokens.MetricVec, m.generatedTokens.MetricVec, m.firstToken.MetricVec, m.betweenTokens.MetricVec,
 	} {
 		vec.DeletePartialMatch(prometheus.Labels{"model": name})
 	}
@@ -52,12 +62,14 @@ type modelMetrics struct {
 	wait            map[batch.Priority]prometheus.Observer
 	retries         prometheus.Counter
 	run, rows, busy prometheus.Observer
+	tokens          func() *tokenMetrics
 }
 
 func (m *metrics) forModel(name string) *modelMetrics {
 	mm := &modelMetrics{
 		requests: map[api.Outcome]prometheus.Counter{}, batches: map[model.Fate]prometheus.Counter{}, wait: map[batch.Priority]prometheus.Observer{},
 		retries: m.retries.WithLabelValues(name), run: m.run.WithLabelValues(name), rows: m.rows.WithLabelValues(name), busy: m.busy.WithLabelValues(name),
+		tokens: m.tokensFor(name),
 	}
 	for _, o := range api.Outcomes {
 		mm.requests[o] = m.requests.WithLabelValues(name, string(o))

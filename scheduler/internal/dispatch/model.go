@@ -20,6 +20,7 @@ type Model struct {
 	d       *Dispatcher
 	key     key
 	name    string
+	created time.Time
 	metrics *modelMetrics
 	// awaiting counts the requests that are not yet queued, and rows those of the rest.
 	awaiting, rows atomic.Int64
@@ -44,8 +45,8 @@ type Model struct {
 }
 
 func (d *Dispatcher) startModel(k key) (m *Model, err error) {
-	m = &Model{d: d, key: k, name: d.nameOf(k), news: make(chan struct{}), links: map[*model.Replica]*link{}}
-	if m.state, err = model.New(time.Now(), m.name, d.config.Limits); err != nil {
+	m = &Model{d: d, key: k, name: d.nameOf(k), created: time.Now(), news: make(chan struct{}), links: map[*model.Replica]*link{}}
+	if m.state, err = model.New(m.created, m.name, d.config.Limits); err != nil {
 		return nil, err
 	}
 	if m.alarm, err = alarm.New(); err != nil {
@@ -145,6 +146,9 @@ func (m *Model) close() {
 // Name is as a client writes it.
 func (m *Model) Name() string { return m.name }
 
+// Created is when this scheduler learnt of the model.
+func (m *Model) Created() time.Time { return m.created }
+
 // Ready reports whether a replica can take work.
 func (m *Model) Ready() bool {
 	m.mu.Lock()
@@ -181,7 +185,7 @@ func (m *Model) Described() bool {
 }
 
 // Await wakes the model and waits for its first replica, since until then a request
-// cannot be checked or queued. The queue's bounds on count and time apply.
+// cannot be checked or queued. The queue's bounds on count and time apply. A zero deadline is none.
 func (m *Model) Await(ctx context.Context, deadline time.Time) error {
 	if m.Wake(); m.Described() {
 		return nil
@@ -195,9 +199,13 @@ func (m *Model) Await(ctx context.Context, deadline time.Time) error {
 		if news == nil {
 			return err
 		}
+		var due <-chan time.Time
+		if !until.IsZero() {
+			due = time.After(time.Until(until))
+		}
 		select {
 		case <-news:
-		case <-time.After(time.Until(until)):
+		case <-due:
 		case <-ctx.Done():
 			return interrupted(ctx)
 		case <-m.d.ctx.Done():
@@ -214,10 +222,10 @@ func (m *Model) outlook(deadline time.Time) (news <-chan struct{}, until time.Ti
 		return nil, until, nil
 	}
 	outcome := api.Unavailable
-	if until = m.state.HoldUntil(); until.IsZero() || deadline.Before(until) {
+	if until = m.state.HoldUntil(); until.IsZero() || !deadline.IsZero() && deadline.Before(until) {
 		until, outcome = deadline, api.Expired
 	}
-	if err = m.refusalLocked(); err == nil && !time.Now().Before(until) {
+	if err = m.refusalLocked(); err == nil && !until.IsZero() && !time.Now().Before(until) {
 		err = &api.Error{Outcome: outcome, Err: m.state.Unavailable()}
 	}
 	if err != nil {
@@ -226,7 +234,11 @@ func (m *Model) outlook(deadline time.Time) (news <-chan struct{}, until time.Ti
 	return m.news, until, nil
 }
 
+// interrupted says why a request's context has ended.
 func interrupted(ctx context.Context) error {
+	if cause, ok := errors.AsType[*api.Error](context.Cause(ctx)); ok {
+		return cause
+	}
 	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
 		return api.Errorf(api.Expired, "the deadline passed")
 	}

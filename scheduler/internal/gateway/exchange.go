@@ -11,6 +11,7 @@ import (
 
 	"github.com/google/uuid"
 
+	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/internal/tensor"
 	"github.com/nomad-caravan/caravan/internal/version"
 	"github.com/nomad-caravan/caravan/scheduler/batch"
@@ -18,6 +19,7 @@ import (
 	"github.com/nomad-caravan/caravan/scheduler/internal/dispatch"
 	"github.com/nomad-caravan/caravan/scheduler/internal/kserve"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
+	"github.com/nomad-caravan/caravan/scheduler/internal/openai"
 )
 
 // modelVersion is every model's only version. Nomad's job versions are the real
@@ -41,6 +43,9 @@ func (g *gateway) metadata(ctx context.Context, name, version string) (kserve.Mo
 	if err == nil {
 		err = m.Await(ctx, time.Now().Add(g.Timeout))
 	}
+	if err == nil {
+		err = wantTensors(m)
+	}
 	if err != nil {
 		return kserve.ModelMetadata{}, err
 	}
@@ -57,7 +62,17 @@ func (g *gateway) metadata(ctx context.Context, name, version string) (kserve.Mo
 	}, nil
 }
 
-// exchange is one inference request, in either protocol.
+func takesTensors(d *replica.Description) bool { return len(d.Inputs) > 0 }
+
+// wantTensors refuses a language model. The model must have a description.
+func wantTensors(m *dispatch.Model) error {
+	if takesTensors(m.Description()) {
+		return nil
+	}
+	return api.Errorf(api.Invalid, "model %q is a language model, and takes no tensors: post to %s or %s", m.Name(), openai.Chat, openai.Completions)
+}
+
+// exchange is one inference request, in any protocol.
 type exchange struct {
 	arrived time.Time
 	// The headers, where they are given, overrule the parameters in the body.
@@ -116,6 +131,9 @@ func (g *gateway) run(ctx context.Context, x *exchange, in kserve.Request, bodyB
 		req.Deadline = deadline
 	}
 	if err := g.awaitModel(ctx, x); err != nil {
+		return kserve.Response{}, err
+	}
+	if err := wantTensors(x.model); err != nil {
 		return kserve.Response{}, err
 	}
 	outputs, err := x.model.Infer(ctx, req)

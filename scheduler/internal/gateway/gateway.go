@@ -1,5 +1,5 @@
-// Package gateway is the scheduler's one port: KServe v2 over HTTP and gRPC, the
-// control routes, and metrics.
+// Package gateway is the scheduler's one port: KServe v2 over HTTP and gRPC,
+// OpenAI's routes, the control routes, and metrics.
 package gateway
 
 import (
@@ -34,8 +34,9 @@ type Config struct {
 	// Settings is the scheduler's configuration, as /api/v1/config shows it.
 	Settings any
 
-	// Timeout is for a request that names none.
-	Timeout time.Duration
+	// Timeout is for a request that names none. One to a language model then has no
+	// deadline, and is given up only after SilenceTimeout with no progress.
+	Timeout, SilenceTimeout time.Duration
 	// MaxRequestBytes bounds one body, and MaxReadingBytes all that are being read.
 	MaxRequestBytes, MaxReadingBytes int
 	// StallTimeout is how long a client may send or take nothing.
@@ -56,15 +57,16 @@ func New(c Config) http.Handler {
 	g.calls = newCalls(c.Metrics)
 	g.grpc = newGRPC(g)
 	g.routeKServe()
+	g.routeOpenAI()
 	g.routeControl()
 	g.mux.Handle("GET /metrics", promhttp.HandlerFor(c.Metrics, promhttp.HandlerOpts{}))
 	g.mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
-		writeError(w, api.Errorf(api.NotFound, "no route %.200q; see /v2, /api/v1/status and /metrics", r.URL.Path))
+		writeError(w, r, api.Errorf(api.NotFound, "no route %.200q; see /v1/models, /v2, /api/v1/status and /metrics", r.URL.Path))
 	})
 
 	protection := http.NewCrossOriginProtection()
-	protection.SetDenyHandler(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-		writeJSON(w, http.StatusForbidden, api.ErrorBody{Error: "a web page of another origin may not send this request"})
+	protection.SetDenyHandler(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		writeJSON(w, http.StatusForbidden, errorBody(r, api.Errorf(api.Invalid, "a web page of another origin may not send this request")))
 	}))
 	return protection.Handler(g)
 }
@@ -82,7 +84,7 @@ func (g *gateway) handle(method, path string, handler http.HandlerFunc) {
 	g.mux.HandleFunc(method+" "+path, g.calls.timeHTTP(path, handler))
 	g.mux.HandleFunc(path, func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Allow", method)
-		writeJSON(w, http.StatusMethodNotAllowed, api.ErrorBody{Error: "got method " + r.Method + ", want " + method})
+		writeJSON(w, http.StatusMethodNotAllowed, errorBody(r, api.Errorf(api.Invalid, "got method %s, want %s", r.Method, method)))
 	})
 }
 
@@ -90,7 +92,7 @@ func (g *gateway) handle(method, path string, handler http.HandlerFunc) {
 func (g *gateway) handleJSON(method, path string, reply func(*http.Request) (any, error)) {
 	g.handle(method, path, func(w http.ResponseWriter, r *http.Request) {
 		if value, err := reply(r); err != nil {
-			writeError(w, err)
+			writeError(w, r, err)
 		} else {
 			writeJSON(pacedWriter{ResponseWriter: w, stall: g.StallTimeout}, http.StatusOK, value)
 		}
@@ -117,9 +119,9 @@ var statuses = map[api.Outcome]struct {
 	api.Expired:     {http.StatusGatewayTimeout, codes.DeadlineExceeded},
 }
 
-func writeError(w http.ResponseWriter, err error) {
+func writeError(w http.ResponseWriter, r *http.Request, err error) {
 	setRetryAfter(w.Header(), err)
-	writeJSON(w, statuses[api.OutcomeOf(err)].http, api.ErrorBody{Error: err.Error()})
+	writeJSON(w, statuses[api.OutcomeOf(err)].http, errorBody(r, err))
 }
 
 func setRetryAfter(header http.Header, err error) {

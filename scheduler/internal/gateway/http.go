@@ -39,7 +39,7 @@ func (g *gateway) infer(w http.ResponseWriter, r *http.Request) {
 	body, err := g.answer(&x, w, r)
 	x.end(w.Header(), err)
 	if err != nil {
-		writeError(w, err)
+		writeError(w, r, err)
 		return
 	}
 	body.SetHeader(w.Header())

@@ -1,0 +1,130 @@
+// Package openai is the little that Caravan must know of OpenAI's protocol: a few
+// fields of a request and of a reply, errors, and server-sent events. The rest
+// belongs to whatever serves the model, and passes through as bytes.
+package openai
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"sync"
+
+	"github.com/go-json-experiment/json/jsontext"
+)
+
+// Route is the path that a request is posted to.
+type Route string
+
+// The routes that run a model.
+const (
+	Completions Route = "/v1/completions"
+	Chat        Route = "/v1/chat/completions"
+	Embeddings  Route = "/v1/embeddings"
+)
+
+// Request is a body, with the fields that Caravan acts on.
+type Request struct {
+	// Body is one JSON object. Prompt and Tools lie within it.
+	Body   []byte
+	Model  string
+	Stream bool
+	// Prompt is the JSON of "prompt", or of a chat's "messages". Each is nil if it is absent.
+	Prompt, Tools []byte
+
+	modelFrom, modelTo int // in Body
+}
+
+// ParseRequest reads a body without copying it. An error is a [*ParamError] if one field is to blame.
+func ParseRequest(route Route, body []byte) (Request, error) {
+	r := Request{Body: bytes.TrimPrefix(body, []byte("\uFEFF"))}
+	var model, stream jsontext.Value
+	err := eachMember(r.Body, func(name []byte, from, to int) {
+		switch value := r.Body[from:to]; {
+		case string(name) == "model":
+			model, r.modelFrom, r.modelTo = value, from, to
+		case string(name) == "stream":
+			stream = value
+		case route == Completions && string(name) == "prompt", route == Chat && string(name) == "messages":
+			r.Prompt = value
+		case route == Chat && string(name) == "tools":
+			r.Tools = value
+		}
+	})
+	switch kind := stream.Kind(); {
+	case err != nil:
+		return r, fmt.Errorf("read the body as a JSON object: %w", err)
+	case model == nil:
+		return r, BadParam("model", "got none, want one of the names at /v1/models")
+	case model.Kind() != '"':
+		return r, BadParam("model", "got %.40s, want a string", model)
+	case stream != nil && kind != 't' && kind != 'f' && kind != 'n':
+		return r, BadParam("stream", "got %.40s, want true or false", stream)
+	}
+	name, _ := jsontext.AppendUnquote(nil, model) // With invalid UTF-8 it is no model's name.
+	r.Model, r.Stream = string(name), stream.Kind() == 't'
+	return r, nil
+}
+
+// BodyFor returns the body, with that name for the model.
+func (r *Request) BodyFor(model string) []byte {
+	if model == r.Model {
+		return r.Body
+	}
+	quoted, _ := jsontext.AppendQuote(nil, model) // It mends invalid UTF-8.
+	return slices.Concat(r.Body[:r.modelFrom], quoted, r.Body[r.modelTo:])
+}
+
+// eachMember shows visit each name in a JSON object, and where its value lies. Like
+// the servers, it takes half a surrogate pair, and a name that comes twice.
+func eachMember(object []byte, visit func(name []byte, from, to int)) error {
+	d := newDecoder(object)
+	defer d.free()
+	if token, err := d.ReadToken(); err != nil || token.Kind() != '{' {
+		return fmt.Errorf("got %.20q, want {", bytes.TrimSpace(object))
+	}
+	for d.PeekKind() != '}' {
+		quoted, err := d.ReadValue()
+		if err != nil {
+			return err
+		}
+		d.name, _ = jsontext.AppendUnquote(d.name[:0], quoted) // With invalid UTF-8 it is no name of ours.
+		value, err := d.ReadValue()
+		if err != nil {
+			return err
+		}
+		end := int(d.InputOffset())
+		visit(d.name, end-len(value), end)
+	}
+	_, _ = d.ReadToken() // It has been peeked at.
+	if _, err := d.ReadToken(); !errors.Is(err, io.EOF) {
+		return errors.New("more follows the object")
+	}
+	return nil
+}
+
+// decoder walks JSON that is already in memory.
+type decoder struct {
+	jsontext.Decoder
+	source bytes.Buffer
+	name   []byte
+}
+
+var (
+	decoders = sync.Pool{New: func() any { return new(decoder) }}
+	lenient  = []jsontext.Options{jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true)}
+)
+
+func newDecoder(text []byte) *decoder {
+	d := decoders.Get().(*decoder)
+	d.source = *bytes.NewBuffer(text)
+	d.Reset(&d.source, lenient...)
+	return d
+}
+
+func (d *decoder) free() {
+	d.source = bytes.Buffer{}
+	d.Reset(&d.source)
+	decoders.Put(d)
+}
