@@ -46,6 +46,27 @@ func TestStopFinishesBatchesAndRunsHooks(t *testing.T) {
 	f.stdout.await(t, "poststop:stop")
 }
 
+// The two share one socket, and a worker cannot close it while blocked in accept.
+func TestStartingTheStandbyDoesNotHoldUpTheWorkersStop(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, tree{"hang_timeout": "10s"}).start()
+	eventually(t, "a standby", func() bool { return len(f.named("caravan-standby")) == 1 })
+	must(t, f.batch(echo))
+	if exit := f.stop(patience, ""); exit.GetErr() != "" {
+		t.Errorf("got %v, want a clean exit", exit)
+	}
+}
+
+func TestKernelThatCrashesOnEveryBatchFailsItsTask(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, tree{"restart_delays": []any{"0s", "0s"}, "warmup_batches": 1}).start()
+	for starts := 1; starts <= 3; starts++ {
+		f.awaitStarts(starts)
+		_ = f.batch(crash)
+	}
+	wantText(t, f.wait().GetErr(), "SIGSEGV", "after 2 restarts in place with no batch served")
+}
+
 func TestStopKillsWhatWillNotFinish(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, tree{"hang_timeout": "1h"}).start()

@@ -1,10 +1,13 @@
 package supervisor
 
 import (
+	"fmt"
 	"net"
 	"os"
 	"sync"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/nomad-caravan/caravan/driver/internal/lifecycle"
 )
@@ -55,8 +58,19 @@ func (s *supervisor) listenLocked() (err error) {
 		return err
 	}
 	defer listener.Close()
-	s.workers.listener, err = listener.(*net.TCPListener).File()
-	return err
+	file, err := listener.(*net.TCPListener).File()
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	// Package net's own file makes the socket blocking whenever it is passed on. That
+	// would reach the worker that serves, which could then not interrupt its accept.
+	fd, err := unix.FcntlInt(file.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return fmt.Errorf("keep the listening socket: %w", err)
+	}
+	s.workers.listener = os.NewFile(uintptr(fd), "listener")
+	return nil
 }
 
 func (s *supervisor) prepareStandby() {
