@@ -71,6 +71,9 @@ func (m *Machine) work(ordered context.Context, cause Cause) *Failure {
 		return failure
 	}
 	m.update(func() { m.worker = w })
+	defer context.AfterFunc(m.workerTime, func() {
+		w.Kill(&Failure{Cause: CauseTimeout, Message: "the worker was killed, as it had not stopped within kill_timeout"})
+	})()
 	if !m.awaitReady(ordered, w) {
 		return m.retire(w)
 	}
@@ -93,18 +96,24 @@ func (m *Machine) work(ordered context.Context, cause Cause) *Failure {
 const abandoned Cause = "abandoned"
 
 func (m *Machine) awaitReady(ordered context.Context, w Worker) bool {
-	select {
-	case <-w.Ready():
-		m.enter(Running, "Kernel running")
-		return true
-	case <-w.Exited():
-	case <-ordered.Done():
-		m.enter(Stopping, "Kernel stopping before it was ready")
-		w.Kill(&Failure{Cause: abandoned})
-	case <-time.After(m.config.ReadyTimeout):
-		w.Kill(&Failure{Cause: CauseTimeout, Message: fmt.Sprintf("the worker was not ready within ready_timeout (%v)", m.config.ReadyTimeout)})
+	timeout := time.After(m.config.ReadyTimeout)
+	for interrupted := ordered.Done(); ; interrupted = nil {
+		select {
+		case <-w.Ready():
+			m.enter(Running, "Kernel running")
+			return true
+		case <-w.Exited():
+		case <-interrupted:
+			if !w.Abandon() {
+				continue // Its word that it is ready is on the way, and it may hold batches.
+			}
+			m.enter(Stopping, "Kernel stopping before it was ready")
+			w.Kill(&Failure{Cause: abandoned})
+		case <-timeout:
+			w.Kill(&Failure{Cause: CauseTimeout, Message: fmt.Sprintf("the worker was not ready within ready_timeout (%v)", m.config.ReadyTimeout)})
+		}
+		return false
 	}
-	return false
 }
 
 // serve returns when the worker has ended, or should.
@@ -138,10 +147,6 @@ func (m *Machine) shutDown(w Worker, why *Failure) *Failure {
 		cause = why.Cause
 	}
 	m.enter(Stopping, fmt.Sprintf("Kernel stopping (cause: %s)", cause))
-	defer context.AfterFunc(m.workerTime, func() {
-		w.Kill(&Failure{Cause: CauseTimeout, Message: "the worker was killed, as it had not stopped within kill_timeout"})
-	})()
-
 	w.Drain()
 	failure := m.runHooks(m.workerTime, Prestop, cause)
 	select {

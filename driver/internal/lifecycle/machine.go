@@ -44,6 +44,8 @@ type Worker interface {
 	Ready() <-chan struct{}
 	Drained() <-chan struct{}
 	Exited() <-chan struct{}
+	// Abandon keeps it from ever taking a batch, and reports false if it is too late.
+	Abandon() bool
 	// Drain has it refuse new batches, and finish those that it has.
 	Drain()
 	// Finish has a drained worker stop its kernel and exit, and sends it a signal.

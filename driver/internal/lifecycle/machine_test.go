@@ -120,6 +120,7 @@ func hook(on Moment, takes, result string) Hook {
 type fakeWorker struct {
 	*fake
 	ready, drained, exited chan struct{}
+	serving                bool
 	drainTakes             time.Duration
 	exit                   sync.Once
 	failure                *Failure
@@ -130,6 +131,7 @@ func (w *fakeWorker) PID() int                 { return 1 }
 func (w *fakeWorker) Ready() <-chan struct{}   { return w.ready }
 func (w *fakeWorker) Drained() <-chan struct{} { return w.drained }
 func (w *fakeWorker) Exited() <-chan struct{}  { return w.exited }
+func (w *fakeWorker) Abandon() bool            { return !w.serving }
 func (w *fakeWorker) Signal(syscall.Signal)    {}
 
 func (w *fakeWorker) Drain() {
@@ -286,6 +288,34 @@ func TestStopIsValidInEveryState(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestWorkerThatServesBeforeItSaysSoIsDrained(t *testing.T) {
+	serving := func(w *fakeWorker) { w.serving = true }
+	run(t, Config{}, serving, func(t *testing.T, f *fake) {
+		f.Stop(time.Minute, syscall.SIGTERM)
+		close(f.current().ready)
+		f.wantEnd(t, "")
+		f.want(t, "0s launch", "0s drain", "0s finish")
+	})
+	run(t, Config{}, serving, func(t *testing.T, f *fake) { // It never does say so.
+		f.Stop(time.Second, syscall.SIGTERM)
+		f.wantEnd(t, "kill_timeout")
+		f.want(t, "0s launch", "1s kill")
+	})
+}
+
+func TestPoisonousRequestsAmongGoodOnesNeverUseUpTheBudget(t *testing.T) {
+	run(t, Config{RestartDelays: []time.Duration{0, 0}}, nil, func(t *testing.T, f *fake) {
+		for range 10 {
+			f.current().show(meter.Reading{Started: 2, Done: 1})
+			f.current().crash() // in its batch
+			f.current().crash() // alone, before any of the others is retried
+		}
+		if synctest.Wait(); f.Status().State != Running || f.Status().Restarts != 20 {
+			t.Errorf("got %+v, want it running after 20 restarts", f.Status())
+		}
+	})
 }
 
 func TestSomeFailuresAreNotRetried(t *testing.T) {

@@ -35,6 +35,7 @@ type page struct {
 	bytesIn, bytesOut     atomic.Uint64
 	lastActivity          atomic.Int64
 	oldest, beats         atomic.Uint64
+	decided               atomic.Bool
 }
 
 const pageBytes = int(unsafe.Sizeof(page{}))
@@ -111,6 +112,11 @@ func (m *Meter) End(batch uint64, bytesOut int, ok bool) {
 	}
 	m.page.oldest.Store(oldest)
 }
+
+// Decide settles whether a worker that has loaded will serve, or be abandoned.
+// The worker calls it for the one and its supervisor for the other, and it is
+// true for whichever is first.
+func (m *Meter) Decide() bool { return m.page.decided.CompareAndSwap(false, true) }
 
 // Beat shows that the worker is not frozen.
 func (m *Meter) Beat() { m.page.beats.Add(1) }

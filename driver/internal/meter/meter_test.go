@@ -13,6 +13,9 @@ func TestSupervisorSeesTheWorkersCounts(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
+	if !worker.Decide() || supervisor.Decide() {
+		t.Error("want only the first to decide")
+	}
 	first, second, third := worker.Begin(1), worker.Begin(2), worker.Begin(4)
 	worker.End(second, 8, true)
 	if got := supervisor.Read().Oldest; got != first {

@@ -128,6 +128,7 @@ func (w *workerProcess) listen(onReady func()) {
 
 func (w *workerProcess) Ready() <-chan struct{}   { return w.ready }
 func (w *workerProcess) Drained() <-chan struct{} { return w.drained }
+func (w *workerProcess) Abandon() bool            { return w.Decide() }
 func (w *workerProcess) Drain()                   { w.send(worker.Drain) }
 
 // Finish signals first, so that a kernel's own handler runs before it is stopped.

@@ -101,6 +101,10 @@ func (w *worker) run(drain, finish context.Context) error {
 	if err != nil {
 		return err
 	}
+	if !w.meter.Decide() {
+		<-finish.Done() // The supervisor is about to kill it.
+		return nil
+	}
 	w.server.Ready(description, w.metered(e))
 	w.report(Report{Ready: true})
 	w.log.Info("ready", "engine", description.Engine, "backend", description.Backend, "lanes", description.Lanes)
