@@ -121,7 +121,9 @@ type Hint struct {
 	Size int
 	// Requests, unless zero, is the most requests in the batch.
 	Requests int
-	// FullOnly makes a batch wait until it is full, however long that takes.
+	// FullOnly takes the batch that is due only if it is full. A later batch that
+	// is full does not go in its place, or a rare class would never have a turn.
+	// Due then looks no further than now.
 	FullOnly bool
 	// Accepts, unless nil, says whether a request may run there. Those that may
 	// not are passed over, and keep their places.

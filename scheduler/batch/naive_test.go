@@ -99,6 +99,9 @@ func (n *naive) plan(now time.Time, room batch.Hint) []batch.Part {
 		if full || waited && !room.FullOnly {
 			return parts
 		}
+		if waited {
+			return nil
+		}
 	}
 	return nil
 }
@@ -164,7 +167,9 @@ func (h *history) next() {
 	if want == nil && ok {
 		h.same([]bool{h.naive.plan(due.Add(-1), room) != nil, h.naive.plan(due, room) != nil}, []bool{false, true})
 	}
-	h.same(ok, h.naive.plan(h.now.Add(time.Hour), room) != nil)
+	if !room.FullOnly {
+		h.same(ok, h.naive.plan(h.now.Add(time.Hour), room) != nil)
+	}
 
 	h.same(h.real.Next(h.now, room), want)
 	h.running = append(h.running, want...)

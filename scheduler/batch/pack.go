@@ -40,7 +40,7 @@ func (q *queue) survey(now time.Time, room Hint, enough func(class string, d dra
 		if d.add(e, room); q.patience(e).Before(d.patience) {
 			d.patience = q.patience(e)
 		}
-		if enough(e.Request.Class, d, d.full || !room.FullOnly && !d.patience.After(now)) {
+		if enough(e.Request.Class, d, d.full || !d.patience.After(now)) {
 			return
 		}
 		drafts[e.Request.Class] = d
@@ -59,11 +59,15 @@ func (q *queue) patience(e *entry) time.Time {
 }
 
 func (q *queue) Due(now time.Time, room Hint) (at time.Time, ok bool) {
+	if room.FullOnly {
+		_, ok = q.choose(now, room)
+		return now, ok
+	}
 	q.survey(now, room, func(_ string, d draft, due bool) bool {
 		switch {
 		case due:
 			at, ok = now, true
-		case !room.FullOnly && (!ok || d.patience.Before(at)):
+		case !ok || d.patience.Before(at):
 			at, ok = d.patience, true
 		}
 		return due
@@ -71,15 +75,21 @@ func (q *queue) Due(now time.Time, room Hint) (at time.Time, ok bool) {
 	return at, ok
 }
 
-func (q *queue) Next(now time.Time, room Hint) []Part {
-	chosen, rank := "", -1
+// choose returns the first class whose batch is due, if the room takes that batch.
+func (q *queue) choose(now time.Time, room Hint) (chosen string, ok bool) {
+	rank := -1
 	q.survey(now, room, func(class string, d draft, due bool) bool {
-		if due && (rank < 0 || d.rank < rank) {
-			chosen, rank = class, d.rank
+		if due && (rank < 0 || d.rank <= rank) {
+			chosen, rank, ok = class, d.rank, d.full || !room.FullOnly
 		}
-		return rank == 0
+		return ok && rank == 0
 	})
-	if rank < 0 {
+	return chosen, ok
+}
+
+func (q *queue) Next(now time.Time, room Hint) []Part {
+	chosen, ok := q.choose(now, room)
+	if !ok {
 		return nil
 	}
 

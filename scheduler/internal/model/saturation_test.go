@@ -4,6 +4,7 @@ import (
 	"testing"
 
 	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/internal/tensor"
 	"github.com/nomad-caravan/caravan/scheduler/batch"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 )
@@ -35,4 +36,29 @@ func TestAHighRequestIsAnsweredWithinThreeBatchesOfASaturatedReplica(t *testing.
 	if len(p.batches) != replica.CreditsPerLane {
 		t.Errorf("the replica holds %s, so it is not saturated", p.holds())
 	}
+}
+
+func TestARareShapeIsNotStarvedByFullBatchesOfAnother(t *testing.T) {
+	const busy = 10 * ms
+	w := newWorld(t)
+	p := w.add(described(2, tensor.Varies))
+	var next int32
+	serveCommon := func(batches int) {
+		for range batches {
+			for range 4 {
+				next++
+				w.submit(0, []int32{next}, 1, 1)
+			}
+			w.pass(busy)
+			p.reply(replica.Result{Busy: busy})
+		}
+	}
+	serveCommon(5)
+	rare := w.request(0, []int32{-1, -1}, 1, 2)
+	rare.Priority = batch.High
+	if err := w.Submit(w.clock, rare); err != nil {
+		t.Fatal(err)
+	}
+	serveCommon(3)
+	w.want(api.Completed, rare)
 }
