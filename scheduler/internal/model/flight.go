@@ -17,9 +17,18 @@ type flight struct {
 	id          uint64
 	sent        time.Time
 	started     time.Time // when it had a lane, as far as can be told from here
+	queued      bool      // it was sent to wait behind another
 	pieces      []piece
 	rows, bytes int
 	alone       bool // nothing else may be sent to the replica meanwhile
+}
+
+// overrun is how much longer than its turns on a lane the batch has taken.
+func (f *flight) overrun(now time.Time, busy time.Duration) time.Duration {
+	if f.queued {
+		busy *= 2
+	}
+	return now.Sub(f.sent) - busy
 }
 
 // piece is some or all of a request's rows.
@@ -65,7 +74,7 @@ func (m *Model) launch(r *Replica, pieces []piece, alone bool) {
 	}
 
 	m.batches++
-	f := &flight{id: m.batches, sent: m.now, started: m.now, pieces: pieces, rows: rowsIn(pieces), bytes: tensor.TotalBytes(inputs), alone: alone}
+	f := &flight{id: m.batches, sent: m.now, started: m.now, queued: r.lanesBusy(), pieces: pieces, rows: rowsIn(pieces), bytes: tensor.TotalBytes(inputs), alone: alone}
 	for _, p := range pieces {
 		p.req.flying++
 		p.req.on, p.req.record.Replica, p.req.record.BatchRows = r, r.allocID(), f.rows
@@ -106,7 +115,7 @@ func (m *Model) land(now time.Time, r *Replica, result replica.Result) error {
 		return nil
 	}
 	m.ground(f, result.Busy, Served)
-	r.pace.add(now, sample{bytes: f.bytes, busy: result.Busy})
+	r.pace.add(now, sample{bytes: f.bytes, busy: result.Busy, overrun: f.overrun(now, result.Busy)})
 	r.history.add(now, f, result.Busy, r.description.Lanes)
 	r.failures = 0
 	rest := result.Outputs

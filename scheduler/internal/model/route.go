@@ -143,11 +143,12 @@ func (m *Model) inTime(r *Replica, req *Request) bool {
 	}
 	rounds := max(1, req.unsentRows/(r.maxRows()*r.description.Lanes))
 	left := req.Deadline.Sub(m.now) / time.Duration(rounds)
+	timeout := req.Deadline.Sub(req.record.Arrived) / time.Duration(rounds)
 	switch {
 	case r.lanesBusy():
-		return left >= usual*5/2
+		return left >= max(usual*5/2, r.pace.allow(2*usual, timeout))
 	case r.hopeful:
 		return left >= r.pace.least(req.Bytes/req.rows*min(req.unsentRows, r.maxRows()))
 	}
-	return left >= usual*3/2
+	return left >= r.pace.allow(usual, timeout)
 }
