@@ -3,7 +3,6 @@ package replica
 import (
 	"encoding/binary"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -17,6 +16,7 @@ const (
 	MaxBatchBytes = 1 << 30
 
 	maxControlBytes = 1 << 20
+	maxStepBytes    = 64 << 20
 	maxTensors      = 1 << 10
 	maxDimensions   = 32
 	headerBytes     = 5
@@ -48,6 +48,8 @@ func appendFrame(out net.Buffers, m Message) (net.Buffers, error) {
 		head = le.AppendUint64(le.AppendUint64(head, m.ID), uint64(m.Busy))
 		head = append(head, flag(m.Crashed), flag(m.Alone))
 		head = appendTensorHeads(appendString(head, m.Failure), tensors)
+	default:
+		head = appendGeneration(head, m)
 	}
 
 	length := len(head) - headerBytes
@@ -87,8 +89,11 @@ func appendString(b []byte, s string) []byte {
 
 func checkLength(k kind, length int) error {
 	limit := maxControlBytes
-	if k == kindBatch || k == kindResult {
+	switch k {
+	case kindBatch, kindResult:
 		limit += MaxBatchBytes
+	case kindTokenize, kindTokenized, kindStep, kindStepped:
+		limit = maxStepBytes
 	}
 	if length > limit {
 		return fmt.Errorf("a frame of %d bytes is over the limit of %d", length, limit)
@@ -146,7 +151,7 @@ func decode(k kind, body []byte) (Message, error) {
 	case kindResult:
 		m = Result{ID: c.uint64(), Busy: time.Duration(c.uint64()), Crashed: c.flag(), Alone: c.flag(), Failure: c.string(), Outputs: c.tensors()}
 	default:
-		return nil, errors.New("unknown kind")
+		m = c.generation(k)
 	}
 	if len(c.rest) > 0 {
 		c.fail(fmt.Errorf("%d bytes follow the message", len(c.rest)))

@@ -31,6 +31,15 @@ var version1 = map[string]Message{
 	"040000000801000000":                   Return{1},
 	"2f00000009" + "0900000000000000" + "01000000" + "0100000078" + "02000000" + "02000000" + "0100000000000000" + "0200000000000000" + "02000000" + "0708": Batch{ID: 9, Inputs: oneRow},
 	"1c0000000a" + "0900000000000000" + "0500000000000000" + "0101" + "020000006e6f" + "00000000":                                                           Result{ID: 9, Busy: 5, Crashed: true, Alone: true, Failure: "no"},
+
+	"040000000d02000000": Lend{2},
+	"010000000e01":       WantLane{true},
+	"010000000f00":       RecallLane{},
+	"040000001002000000": ReturnLane{2},
+	"1b00000011" + "0900000000000000" + "0100000061" + "01000000" + "0100000062" + "0100000063":                                                               Tokenize{9, Prompt{"a", []ChatMessage{{"b", "c"}}}},
+	"1800000012" + "0900000000000000" + "01000000" + "0100000007000000" + "00000000":                                                                          Tokenized{ID: 9, Count: 1, Tokens: []int32{7}},
+	"3500000013" + "02000000" + "01000000" + "01000000" + "020000000700000008000000" + "020000000300000000000000" + "01" + "0000003f0000803f0900000000000000": Step{2, oneChunk},
+	"2000000014" + "02000000" + "01000000" + "07000000" + "010000006100" + "0500000000000000" + "00000000" + "0000":                                           Stepped{Lane: 2, Sampled: []Token{{ID: 7, Text: []byte("a")}}, Busy: 5},
 }
 
 func TestFramesOfVersion1StayTheSame(t *testing.T) {
@@ -61,9 +70,13 @@ func FuzzFrame(f *testing.F) {
 			_, _ = described.CheckInputs(m.Inputs) // Neither may panic.
 		case Result:
 			_ = described.CheckOutputs(m.Outputs, 1)
+		case Step:
+			_ = generating.CheckChunks(m.Chunks)
+		case Stepped:
+			_ = generating.CheckSampled(m.Sampled, oneChunk)
 		}
 		again, err := readFrame(bytes.NewReader(frame(t, m)))
-		if diff := cmp.Diff(m, again, cmpopts.EquateEmpty()); err != nil || diff != "" {
+		if diff := cmp.Diff(m, again, cmpopts.EquateEmpty(), cmpopts.EquateNaNs()); err != nil || diff != "" {
 			t.Fatal(err, diff)
 		}
 	})

@@ -14,6 +14,9 @@ type Generation struct {
 	BlockTokens int `json:"block_tokens"`
 }
 
+// Longest is the most tokens that a sequence can have, with a lane's cache to itself.
+func (g *Generation) Longest() int { return min(g.Context, g.Blocks*g.BlockTokens) }
+
 // Generator is a kernel that generates text. It keeps nothing between steps but
 // its caches, so a scheduler can replay a sequence on any lane of any replica.
 type Generator interface {
@@ -25,23 +28,25 @@ type Generator interface {
 	Step(lane int, chunks []Chunk) (sampled []Token, busy time.Duration, err error)
 }
 
-// ReadyToGenerate is [Server.Ready] for a description that has a Generation. An
-// error of g's Step says that the worker crashed by wrapping [ErrCrashed].
-func (s *Server) ReadyToGenerate(d Description, g Generator) {
-	s.update(func() { s.generator = g })
-	s.Ready(d, nil)
-}
-
 // Prompt is a text, or else the messages of a chat.
 type Prompt struct {
-	Text     string        `json:"text,omitempty"`
-	Messages []ChatMessage `json:"messages,omitempty"`
+	Text     string
+	Messages []ChatMessage
+}
+
+// Bytes is the length of all its text.
+func (p Prompt) Bytes() int {
+	n := len(p.Text)
+	for _, m := range p.Messages {
+		n += len(m.Role) + len(m.Content)
+	}
+	return n
 }
 
 // ChatMessage is one turn of a chat.
 type ChatMessage struct {
-	Role    string `json:"role"`
-	Content string `json:"content"`
+	Role    string
+	Content string
 }
 
 // Chunk is the tokens that one sequence adds to its cache in a step. A step's

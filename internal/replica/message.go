@@ -19,7 +19,8 @@
 //
 // A batch spends a credit, and a replica lends only as many as it has room for.
 // So no queue forms inside it, and schedulers need no word with each other. An
-// OpenAI server takes calls in place of batches: see [Begin].
+// OpenAI server takes calls in place of batches: see [Begin]. A kernel that
+// generates takes steps: see [Lend].
 package replica
 
 import (
@@ -118,6 +119,14 @@ const (
 	kindResult
 	kindBegin
 	kindEnd
+	kindLend
+	kindWantLane
+	kindRecallLane
+	kindReturnLane
+	kindTokenize
+	kindTokenized
+	kindStep
+	kindStepped
 )
 
 func (Hello) kind() kind    { return kindHello }

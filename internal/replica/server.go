@@ -47,12 +47,15 @@ type Server struct {
 	draining    bool
 	crashed     bool
 	lender      lender
+	landlord    landlord
 	peers       map[*peer]struct{}
 }
 
 // peer is a connected scheduler. It stays until its last batch has run.
 type peer struct {
 	account
+	tenant  tenant
+	prompts int // being tokenized
 	conn    *Conn
 	batches sync.WaitGroup
 	overdue *time.Timer // not nil while it owes an answer
@@ -122,6 +125,10 @@ func (s *Server) noteDrainedLocked() {
 
 func (s *Server) announceLocked(p *peer) {
 	p.mail = append(p.mail, Ready{Description: *s.description})
+	if s.generator != nil {
+		s.landlord.join(&p.tenant)
+		return
+	}
 	s.lender.join(&p.account)
 }
 
@@ -136,7 +143,7 @@ func (s *Server) update(change func()) {
 			clear(p.mail)
 			p.mail = p.mail[:0]
 		}
-		s.setOwing(p, p.recalled > 0 || s.draining && p.running == 0)
+		s.setOwing(p, p.recalled > 0 || (s.draining || p.tenant.owes == firm) && p.running == 0)
 	}
 }
 
@@ -177,6 +184,7 @@ func (s *Server) upgrade(w http.ResponseWriter, r *http.Request) {
 	socket, buffered, err := http.NewResponseController(w).Hijack()
 	if err == nil {
 		p := &peer{conn: newConn(socket, buffered.Reader)}
+		p.tenant.account = &p.account
 		defer p.conn.Close()
 		if err = s.admit(p); err == nil {
 			err = s.serve(p)
@@ -229,6 +237,7 @@ func (s *Server) serve(p *peer) (err error) {
 	p.conn.Close()
 	s.update(func() {
 		s.lender.leave(&p.account)
+		s.landlord.leave(&p.tenant)
 		s.freeSlotsLocked(p)
 	})
 	p.batches.Wait()
@@ -243,6 +252,9 @@ func (s *Server) serve(p *peer) (err error) {
 func (s *Server) handleLocked(p *peer, m Message) error {
 	if s.description == nil {
 		return fmt.Errorf("sent %T before the replica was ready", m)
+	}
+	if s.generator != nil {
+		return s.handleGenerationLocked(p, m)
 	}
 	switch m := m.(type) {
 	case Want:
