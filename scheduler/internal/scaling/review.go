@@ -163,8 +163,10 @@ func before(a, b bool) int {
 
 // release retires what is no longer needed, and stops it once no scheduler has a batch on it.
 func (f *fleet) release() {
-	if f.ByNomad && f.invalid == nil {
-		f.scale()
+	if f.ByNomad { // The job is its user's, and so are its canaries.
+		if f.invalid == nil {
+			f.scale()
+		}
 		return
 	}
 	for _, m := range f.members {

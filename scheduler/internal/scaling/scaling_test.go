@@ -319,6 +319,16 @@ func TestOnlyTheSchedulersOwnJobsAreTouched(t *testing.T) {
 	s.expect(minute, "stop m-g-2")
 }
 
+func TestAUsersCanaryIsNeverPromoted(t *testing.T) {
+	for _, rows := range []string{"1", "a mistake"} {
+		s := newSim(t, "a")
+		s.run("m", "", "min_replicas=1", "max_replicas=1", "placement=nomad", "target_rows="+rows)
+		s.scale("m", 1)
+		s.Allocs[0].DeploymentStatus = &nomad.AllocDeploymentStatus{Canary: true}
+		s.expect(minute)
+	}
+}
+
 func TestANewPlannerKeepsWhatItFinds(t *testing.T) {
 	s := newSim(t, "a gpu gpu gpu")
 	s.run("m", "gpu", "max_replicas=3", "target_rows=1")
