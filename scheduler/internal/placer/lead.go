@@ -3,13 +3,8 @@ package placer
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"maps"
-	"slices"
-	"strings"
 	"time"
-
-	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/scaling"
@@ -91,72 +86,4 @@ func (p *Placer) carryOut(ctx context.Context, a scaling.Action) error {
 		return p.record(ctx, a.Template, api.Decision{JobID: a.JobID, Record: a.Decision}, 0)
 	}
 	return nil
-}
-
-func (p *Placer) write(ctx context.Context, a scaling.Action) (err error) {
-	w, cancel := writing(ctx, a.Template.Namespace)
-	defer cancel()
-	jobs := p.Nomad.Jobs()
-	switch a.Verb {
-	case scaling.Start:
-		err = p.start(a, w)
-	case scaling.Stop:
-		_, _, err = jobs.Deregister(a.JobID, false, w)
-	case scaling.Promote:
-		err = p.promote(a, w)
-	case scaling.Revert:
-		current := p.mirror.jobs[scaling.Name{Namespace: w.Namespace, Name: a.JobID}].Version
-		_, _, err = jobs.Revert(a.JobID, a.Version, &current, w, "", "")
-	case scaling.Scale:
-		_, _, err = jobs.Scale(a.JobID, a.Template.Group, &a.Count, "Caravan: "+a.Why, false, nil, w)
-	}
-	if denied(err) {
-		return fmt.Errorf("the Nomad token needs submit-job in namespace %q: %w", w.Namespace, err)
-	}
-	return err
-}
-
-// start checks the job's index as it registers, so two schedulers that both think
-// they place cannot both start a replica, and nobody's job is written over.
-func (p *Placer) start(a scaling.Action, w *nomad.WriteOptions) error {
-	plan, _, err := p.Nomad.Jobs().Plan(a.Job, false, w)
-	switch {
-	case err != nil:
-		return err
-	case len(plan.FailedTGAllocs) > 0:
-		return &scaling.Refusal{Reason: reasons(plan.FailedTGAllocs[a.Template.Group])}
-	case plan.Annotations != nil && len(plan.Annotations.PreemptedAllocs) > 0:
-		return &scaling.Refusal{Reason: fmt.Sprintf("it would preempt job %q", plan.Annotations.PreemptedAllocs[0].JobID)}
-	}
-	_, _, err = p.Nomad.Jobs().EnforceRegister(a.Job, a.Index, w)
-	return err
-}
-
-func (p *Placer) promote(a scaling.Action, w *nomad.WriteOptions) error {
-	q, cancel := reading(w.Context(), w.Namespace)
-	defer cancel()
-	deployment, _, err := p.Nomad.Jobs().LatestDeployment(a.JobID, q)
-	if err == nil && deployment != nil {
-		_, _, err = p.Nomad.Deployments().PromoteAll(deployment.ID, w)
-	}
-	return err
-}
-
-// reasons is Nomad's own account of why it placed nothing. It leaves out the
-// nodes that were turned away only for not being the one that was pinned.
-func reasons(m *nomad.AllocationMetric) string {
-	if m == nil {
-		return "it gave no reason"
-	}
-	all := slices.Clone(m.QuotaExhausted)
-	for dimension := range m.DimensionExhausted {
-		all = append(all, "exhausted: "+dimension)
-	}
-	for constraint := range m.ConstraintFiltered {
-		if !strings.HasPrefix(constraint, "${node.unique.id} = ") {
-			all = append(all, "constraint: "+constraint)
-		}
-	}
-	slices.Sort(all)
-	return cmp.Or(strings.Join(all, "; "), "no node is eligible")
 }

@@ -2,11 +2,13 @@ package placer
 
 import (
 	"encoding/json"
+	"errors"
 	"math"
 	"net/http"
 	"net/http/httptest"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -77,13 +79,38 @@ func TestDemandIsAMeanThatEndsWithTheRequests(t *testing.T) {
 	}
 }
 
-func TestANomadWithNoLocksElectsNobody(t *testing.T) {
-	old := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write([]byte(`{"Path":"caravan/placer"}`)) }))
-	defer old.Close()
-	client, err := nomad.NewClient(&nomad.Config{Address: old.URL})
+// fakeNomad gives every call the same reply, and counts those that write.
+func fakeNomad(t *testing.T, reply string) (client *nomad.Client, writes *atomic.Int64) {
+	writes = new(atomic.Int64)
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.Method != http.MethodGet {
+			writes.Add(1)
+		}
+		_, _ = w.Write([]byte(reply))
+	}))
+	t.Cleanup(server.Close)
+	client, err := nomad.NewClient(&nomad.Config{Address: server.URL})
 	if err != nil {
 		t.Fatal(err)
 	}
+	return client, writes
+}
+
+func TestAJobThatHasChangedSinceTheDecisionIsLeftAlone(t *testing.T) {
+	for _, verb := range []scaling.Verb{scaling.Stop, scaling.Promote, scaling.Revert, scaling.Scale} {
+		client, writes := fakeNomad(t, `{"ID":"m-g-0","Version":1,"JobModifyIndex":8}`)
+		p := New(Config{Nomad: client})
+		if err := p.write(t.Context(), scaling.Action{Verb: verb, JobID: "m-g-0", Index: 7}); !errors.Is(err, errChanged) || writes.Load() != 0 {
+			t.Errorf("%s of a job that has changed: got %v, and %d writes", verb, err, writes.Load())
+		}
+		if err := p.write(t.Context(), scaling.Action{Verb: verb, JobID: "m-g-0", Index: 8}); err != nil || writes.Load() != 1 {
+			t.Errorf("%s: got %v, and %d writes", verb, err, writes.Load())
+		}
+	}
+}
+
+func TestANomadWithNoLocksElectsNobody(t *testing.T) {
+	client, _ := fakeNomad(t, `{"Path":"caravan/placer"}`)
 	l := lock{nomad: client}
 	if err := l.keep(t.Context(), "me", 0); l.held() || err == nil || !strings.Contains(err.Error(), "Nomad 1.7") {
 		t.Errorf("got %v, and held: %t", err, l.held())

@@ -152,7 +152,8 @@ func (f *fleet) source() *template.Template {
 }
 
 func (f *fleet) act(a Action) {
-	if a.Template = f.Key; !f.p.now.Before(f.writeAfter) {
+	a.Template, a.Index = f.Key, f.p.world.Jobs[Name{f.Namespace, a.JobID}].Index
+	if !f.p.now.Before(f.writeAfter) {
 		f.p.plan.Actions = append(f.p.plan.Actions, a)
 	}
 }

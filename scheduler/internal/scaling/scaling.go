@@ -84,7 +84,7 @@ type Verb string
 
 // The verbs.
 const (
-	// Start registers Job, if Nomad's plan confirms it and the ID is still at Index.
+	// Start registers Job, if Nomad's plan confirms it.
 	Start Verb = "start"
 	Stop  Verb = "stop"
 	// Promote ends the allocation that a canary replaces. Revert ends the canary,
@@ -100,13 +100,15 @@ type Action struct {
 	Verb     Verb
 	Template template.Key
 	JobID    string
-	Why      string
+	// Index is the job's, or zero if there is none. If it has moved, the job may be another's, and is left alone.
+	Index uint64
+	Why   string
 
-	Job            *nomad.Job
-	Pin            template.Pin
-	Decision       place.Record
-	Index, Version uint64
-	Count          int
+	Job      *nomad.Job
+	Pin      template.Pin
+	Decision place.Record
+	Version  uint64
+	Count    int
 }
 
 // Plan is the result of a step.
@@ -193,7 +195,7 @@ func (p *Planner) muster() (fleets []*fleet) {
 		case job.Stopped:
 		case f == nil || f.ByNomad && f.Err == nil:
 			if !p.now.Before(p.orphansAfter) {
-				p.plan.Actions = append(p.plan.Actions, Action{Verb: Stop, Template: job.Replica.Template, JobID: name.Name, Why: "its template is gone"})
+				p.plan.Actions = append(p.plan.Actions, Action{Verb: Stop, Template: job.Replica.Template, JobID: name.Name, Index: job.Index, Why: "its template is gone"})
 			}
 		default:
 			f.enlist(name.Name, job)

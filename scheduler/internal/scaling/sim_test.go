@@ -174,11 +174,11 @@ func (s *sim) apply(a Action, allowed bool) error {
 	s.Index++
 	name, line := Name{"default", a.JobID}, fmt.Sprint(a.Verb, " ", a.JobID)
 	job := s.Jobs[name]
+	if a.Index != job.Index {
+		return errors.New("the job's index has moved")
+	}
 	switch a.Verb {
 	case Start:
-		if a.Index != job.Index {
-			return errors.New("the job's index has moved")
-		}
 		canary := a.Job.TaskGroups[0].Update.Canary != nil
 		s.register(a.Job)
 		r := s.Jobs[name].Replica
