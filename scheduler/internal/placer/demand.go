@@ -38,6 +38,8 @@ type modelDemand struct {
 type demand struct {
 	meters map[scaling.Name]*meter
 	ticks  int
+	// sampled is when the meters were last read.
+	sampled time.Time
 
 	sequence uint64
 	// reported says that a report is in Nomad, and urgent is what in it could not wait.
@@ -70,14 +72,15 @@ func (d *demand) sample(now time.Time, usage map[scaling.Name]dispatch.Usage, ti
 			m.rows[d.ticks%samples] = u.Rows
 		}
 	}
-	d.meters = meters
+	d.meters, d.sampled = meters, now
 }
 
-// since returns the demand for the models that have had a request since then.
-func (d *demand) since(then time.Time) map[scaling.Name]scaling.Demand {
+// within returns the demand for the models that had a request that shortly before
+// the last sample. It does not go by the clock, or a slow Nomad would hide them all.
+func (d *demand) within(span time.Duration) map[scaling.Name]scaling.Demand {
 	all := map[scaling.Name]scaling.Demand{}
 	for name, m := range d.meters {
-		if m.used.After(then) {
+		if d.sampled.Sub(m.used) < span {
 			sum := 0
 			for _, rows := range m.rows {
 				sum += rows
@@ -91,7 +94,7 @@ func (d *demand) since(then time.Time) map[scaling.Name]scaling.Demand {
 // reportDemand is for a scheduler that does not place.
 func (p *Placer) reportDemand(ctx context.Context) error {
 	d, path := &p.demand, demandPrefix+p.id
-	own := d.since(time.Now().Add(-reportEvery - tick))
+	own := d.within(reportEvery + tick)
 	if len(own) == 0 {
 		if time.Since(p.store.copies[path].at) < reportGap {
 			return nil
@@ -145,7 +148,7 @@ func (p *Placer) withdrawDemand(ctx context.Context) error {
 
 // totalDemand adds the others' reports to this scheduler's own, and deletes those that have expired.
 func (p *Placer) totalDemand(ctx context.Context) (map[scaling.Name]scaling.Demand, error) {
-	total := p.demand.since(time.Now().Add(-2 * tick))
+	total := p.demand.within(2 * tick)
 	for _, path := range slices.Sorted(maps.Keys(p.store.indexes)) {
 		if !strings.HasPrefix(path, demandPrefix) {
 			continue

@@ -66,7 +66,7 @@ func TestDemandIsAMeanThatEndsWithTheRequests(t *testing.T) {
 	sample := func(u dispatch.Usage) map[scaling.Name]scaling.Demand {
 		now = now.Add(tick)
 		d.sample(now, map[scaling.Name]dispatch.Usage{name: u}, true)
-		return d.since(now.Add(-tick))
+		return d.within(tick)
 	}
 	if got := sample(dispatch.Usage{Calls: 1}); len(got) != 1 {
 		t.Errorf("after a request that came and went between samples: got %v", got)
@@ -76,6 +76,15 @@ func TestDemandIsAMeanThatEndsWithTheRequests(t *testing.T) {
 	}
 	if got := sample(dispatch.Usage{Calls: 2}); len(got) != 0 {
 		t.Errorf("with no request: got %v", got)
+	}
+}
+
+func TestDemandOutlastsASlowReadOfNomad(t *testing.T) {
+	var p Placer
+	name := scaling.Name{Name: "m"}
+	p.demand.sample(time.Now().Add(-callTimeout), map[scaling.Name]dispatch.Usage{name: {Rows: 1, Batches: map[string]int{"a": 1}}}, true)
+	if got, err := p.totalDemand(t.Context()); err != nil || got[name].Batches["a"] != 1 {
+		t.Errorf("got %v, %v; want the batch that was running when the turn began", got, err)
 	}
 }
 
