@@ -12,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"sync"
 	"time"
 
@@ -126,6 +127,9 @@ func (p *Placer) turn(ctx context.Context) error {
 	}
 	contendErr := p.lock.keep(ctx, p.id, p.store.indexes[lockPath])
 	if p.lock.held() {
+		if contendErr != nil { // The lists do not show that Nomad has gone silent.
+			return contendErr
+		}
 		err := p.lead(ctx)
 		if denied(err) { // Another's token may do.
 			p.lock.release(ctx, false)
@@ -226,7 +230,25 @@ func (p *Placer) stateOf(t *template.Template) api.Template {
 		s.Waiting = "this scheduler cannot place: " + p.err.Error()
 		s.Unavailable = s.Unavailable || !known && denied(p.err) || time.Since(p.failingSince) >= p.Scaling.Patience
 	}
+	if p.err != nil && !denied(p.err) {
+		s.Replicas = recall(s.Replicas)
+	}
 	return s
+}
+
+// recall puts retiring replicas back to work if none is ready. It is for when
+// Nomad is away: nothing can stop them then, or say that they are needed again.
+func recall(replicas []api.Placed) []api.Placed {
+	if slices.ContainsFunc(replicas, func(r api.Placed) bool { return r.State == api.Ready }) {
+		return replicas
+	}
+	replicas = slices.Clone(replicas)
+	for i, r := range replicas {
+		if r.State == api.Retiring {
+			replicas[i].State = api.Starting
+		}
+	}
+	return replicas
 }
 
 func (p *Placer) template(namespace, model string) *template.Template {

@@ -88,6 +88,16 @@ func TestDemandOutlastsASlowReadOfNomad(t *testing.T) {
 	}
 }
 
+func TestTheLastReplicaServesAgainIfNomadGoesAwayAsItRetires(t *testing.T) {
+	from := &template.Template{Key: template.Key{JobID: "m"}}
+	p := Placer{states: map[template.Key]api.Template{from.Key: {Replicas: []api.Placed{{AllocID: "a", State: api.Retiring}}}}}
+	for _, p.err = range []error{nil, errors.New("No cluster leader"), nil} {
+		if got := p.stateOf(from).Replicas[0].State; (got == api.Retiring) != (p.err == nil) {
+			t.Errorf("with the error %v: got a replica that is %s", p.err, got)
+		}
+	}
+}
+
 // fakeNomad gives every call the same reply, and counts those that write.
 func fakeNomad(t *testing.T, reply string) (client *nomad.Client, writes *atomic.Int64) {
 	writes = new(atomic.Int64)
