@@ -174,7 +174,8 @@ func (f *fleet) release() {
 			continue
 		}
 		proven := m.isCanary() && m.wasReady && m.alloc.DeploymentStatus.Healthy != nil
-		priorFree := m.prior == nil || f.retire(&m.priorRetiring, m.prior.ID, proven || m.surplus != "")
+		promoted := m.wasReady && !m.isCanary() // Nomad stops the prior one a moment later.
+		priorFree := m.prior == nil || f.retire(&m.priorRetiring, m.prior.ID, proven || promoted || m.surplus != "")
 		if f.retire(&m.retiring, m.allocID(), m.surplus != "") && priorFree {
 			f.end(m, m.surplus)
 		} else if proven && priorFree {

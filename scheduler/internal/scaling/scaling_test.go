@@ -234,6 +234,20 @@ func TestRollsKeepCapacityUpAndStopAtABadVersion(t *testing.T) {
 	}
 }
 
+func TestWhatACanaryReplacesGetsNoMoreWorkOnceItIsPromoted(t *testing.T) {
+	s := newSim(t, "a")
+	s.run("m", "", "min_replicas=1", "max_replicas=1")
+	s.pass(5 * second)
+	s.run("m", "", "min_replicas=1", "max_replicas=1")
+	s.load("m", 1, "m-g-0")
+	s.expect(minute, "start m-g-0 v1 a canary") // The old allocation has a slow batch.
+	s.load("m", 1)
+	s.expect(tick, "promote m-g-0")
+	s.Allocs[0].DesiredStatus = nomad.AllocDesiredStatusRun // Nomad has yet to evaluate the job.
+	s.expect(tick)
+	s.says(string(s.state("m").Replicas[0].State), "retiring")
+}
+
 func TestAChangeOfSettingsAloneRollsNothing(t *testing.T) {
 	s := newSim(t, "a")
 	s.run("m", "", "min_replicas=1", "max_replicas=1")
