@@ -138,6 +138,9 @@ func (f *fleet) size() {
 	if f.p.world.Blind != "" {
 		f.lastDemand, need = now, max(need, len(f.needed))
 	}
+	if f.Min == 0 && now.Sub(f.lastDemand) >= takeAfter { // Nobody waits, so the next request gets a whole wait.
+		f.blockedSince = time.Time{}
+	}
 	f.needed = append(slices.Repeat([]time.Time{now}, need), f.needed[min(need, len(f.needed)):]...)
 	f.needed = slices.DeleteFunc(f.needed, func(at time.Time) bool { return now.Sub(at) >= f.IdleTimeout })
 	f.wanted = min(max(len(f.needed), f.Min), f.Max)

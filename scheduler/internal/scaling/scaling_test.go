@@ -294,6 +294,22 @@ func TestACardIsTakenOnlyFromAnIdleModelAboveItsMinimum(t *testing.T) {
 	s.expect(time.Hour, "stop idle-g-0", "start m-g-0 v0 b0")
 }
 
+func TestARequestIsNotRefusedBecauseAnEarlierOneFoundNoRoom(t *testing.T) {
+	s := newSim(t, "a gpu")
+	for _, name := range []string{"busy", "m"} {
+		s.run(name, "gpu", "max_replicas=1", "idle_timeout=1h")
+		s.load(name, 1)
+		s.pass(minute)
+	}
+	s.load("m", 0)
+	s.load("busy", 0)
+	if s.expect(minute); s.state("m").Unavailable {
+		t.Fatal("the next request would be refused, though a card can be taken for it")
+	}
+	s.load("m", 1)
+	s.expect(10*second, "stop busy-g-0", "start m-g-0 v0 a0")
+}
+
 func TestNoMoreSharesAreTakenThanMakeRoom(t *testing.T) {
 	s := newSim(t, "a 16")
 	for _, c := range [][2]string{{"small", "2"}, {"large", "8"}, {"newest", "6"}} {
