@@ -1,7 +1,6 @@
 package template
 
 import (
-	"errors"
 	"fmt"
 	"strings"
 
@@ -29,7 +28,7 @@ type Ask struct {
 	CPU      int `json:"cpu,omitempty"`
 	Cores    int `json:"cores,omitempty"`
 	MemoryMB int `json:"memory_mb,omitempty"`
-	// Cards are whole. ShareGiB is of one shared card. At most one of them is set.
+	// Cards are whole. ShareGiB is of one shared card. Only Nomad can place both at once.
 	Cards    int `json:"cards,omitempty"`
 	ShareGiB int `json:"share_gib,omitempty"`
 }
@@ -53,7 +52,7 @@ func (a Ask) String() string {
 
 // readAsk counts as Nomad does: tasks that run only before or after the main
 // ones never need their resources at the same time as those.
-func readAsk(group *nomad.TaskGroup) (Ask, error) {
+func readAsk(group *nomad.TaskGroup) Ask {
 	var always Ask
 	phases := map[string]Ask{}
 	for _, task := range group.Tasks {
@@ -81,10 +80,7 @@ func readAsk(group *nomad.TaskGroup) (Ask, error) {
 			ask.Cards += count(d)
 		}
 	}
-	if ask.Cards > 0 && ask.ShareGiB > 0 {
-		return ask, errors.New(`the group asks for both whole cards and shares; ask for one kind, or set caravan_placement = "nomad"`)
-	}
-	return ask, nil
+	return ask
 }
 
 // gpuRequests leaves other devices to Nomad.

@@ -71,7 +71,7 @@ func Find(job *nomad.Job) (found []*Template) {
 		maps.Copy(meta, group.Meta)
 		if maps.DeleteFunc(meta, func(key, _ string) bool { return !isSetting(key) }); len(meta) > 0 {
 			t := read(job, group)
-			t.Err = cmp.Or(t.Settings.read(meta), t.Err, t.checkCount())
+			t.Err = cmp.Or(t.Settings.read(meta), t.Err, t.checkPlaceable())
 			found = append(found, t)
 		}
 	}
@@ -85,9 +85,7 @@ func read(job *nomad.Job, group *nomad.TaskGroup) *Template {
 		Version: value(job.Version), Index: value(job.JobModifyIndex),
 		job: isolate(job, group),
 	}
-	var askErr error
-	t.Ask, askErr = readAsk(t.group())
-	t.Err = cmp.Or(t.readService(), askErr)
+	t.Ask, t.Err = readAsk(t.group()), t.readService()
 	if kind := value(job.Type); kind != nomad.JobTypeService {
 		t.Err = fmt.Errorf("type: got %q, want %q for a template", kind, nomad.JobTypeService)
 	}
@@ -98,9 +96,13 @@ func read(job *nomad.Job, group *nomad.TaskGroup) *Template {
 
 func (t *Template) group() *nomad.TaskGroup { return t.job.TaskGroups[0] }
 
-func (t *Template) checkCount() error {
-	if t.Count != 0 && !t.ByNomad {
+func (t *Template) checkPlaceable() error {
+	switch {
+	case t.ByNomad:
+	case t.Count != 0:
 		return fmt.Errorf(`count: got %d, want 0 for a template, or %s = "nomad" in its meta`, t.Count, keyPlacement)
+	case t.Ask.Cards > 0 && t.Ask.ShareGiB > 0:
+		return fmt.Errorf(`the group asks for both whole cards and shares; ask for one kind, or set %s = "nomad"`, keyPlacement)
 	}
 	return nil
 }

@@ -79,6 +79,15 @@ func TestAMistakeInATemplateIsNamed(t *testing.T) {
 	}
 }
 
+func TestAGroupThatIsLeftToNomadMayHaveACountAndBothKindsOfCard(t *testing.T) {
+	found := Find(sample(withMeta(keyPlacement, "nomad"), func(_ *nomad.Job, g *nomad.TaskGroup) {
+		g.Count, g.Tasks[0].Resources.Devices = new(2), append(g.Tasks[0].Resources.Devices, &nomad.RequestedDevice{Name: "gpu"})
+	}))
+	if err := found[0].Err; err != nil {
+		t.Error(err)
+	}
+}
+
 func TestEveryTaskIsPinnedAndAReplicaCanBePinnedAgain(t *testing.T) {
 	for device, c := range map[string]struct {
 		cards []string
