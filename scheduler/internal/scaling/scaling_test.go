@@ -11,6 +11,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/delay"
 )
 
 const second, minute = time.Second, time.Minute
@@ -74,7 +75,7 @@ func TestStartingReplicasCountAndDemandThatEndsLeavesZero(t *testing.T) {
 	s.load("m", 3)
 	s.expect(tick, "start m-g-2 v0 a") // It does not wait for the others to load.
 	s.load("m", 0)
-	s.expect(time.Hour, "stop m-g-0", "stop m-g-1", "stop m-g-2")
+	s.expect(10*minute, "stop m-g-0", "stop m-g-1", "stop m-g-2")
 }
 
 func TestWhenNomadRefusesToScaleTheWaitIsShownAndRetried(t *testing.T) {
@@ -128,7 +129,7 @@ func TestNothingIsStartedOrStoppedBecauseDiscoveryIsAway(t *testing.T) {
 	s.expect(minute)
 	s.Blind = "consul is away"
 	s.load("m", 0)
-	s.expect(time.Hour)
+	s.expect(10 * minute)
 	s.Blind = ""
 	s.expect(9 * second)
 	s.expect(minute, "stop m-g-0")
@@ -225,7 +226,7 @@ func TestRollsKeepCapacityUpAndStopAtABadVersion(t *testing.T) {
 				t.Fatalf("got %q with %d ready, want %q", got, len(s.Ready), c.bad)
 			}
 			s.takeOver()
-			s.expect(time.Hour)
+			s.expect(10 * minute)
 			s.says(s.state("m").Failure, "version 2 did not become ready on a")
 			if got := roll(); len(got) != 4 || s.state("m").Failure != "" {
 				t.Fatalf("got %q and %+v, want the next version rolled", got, s.state("m"))
@@ -291,7 +292,7 @@ func TestACardIsTakenOnlyFromAnIdleModelAboveItsMinimum(t *testing.T) {
 		t.Fatal("requests are held for ever")
 	}
 	s.load("idle", 0)
-	s.expect(time.Hour, "stop idle-g-0", "start m-g-0 v0 b0")
+	s.expect(10*minute, "stop idle-g-0", "start m-g-0 v0 b0")
 }
 
 func TestARequestIsNotRefusedBecauseAnEarlierOneFoundNoRoom(t *testing.T) {
@@ -331,7 +332,7 @@ func TestABadTemplateIsReportedAndCostsNoReplica(t *testing.T) {
 	s.run("huge", "17", "max_replicas=1")
 	s.run("odd", "", "max_replicas=1", "min_replicas=1", "pipeline=nonesuch")
 	s.run("fine", "", "min_replicas=1", "max_replicas=1")
-	s.expect(time.Hour, "start fine-g-0 v0 a")
+	s.expect(10*minute, "start fine-g-0 v0 a")
 	s.says(s.state("m").Failure, `caravan_max_replicas: got "lots"`)
 	s.says(s.state("huge").Failure, "no node can hold 17 GiB of a shared card")
 	s.says(s.state("odd").Failure, `got pipeline "nonesuch"`)
@@ -396,5 +397,41 @@ func TestAReplicaGoesBackToTheNodeThatHasItsFiles(t *testing.T) {
 		s.takeOver()
 		s.load("m", 1)
 		s.expect(second, "start m-g-0 v0 "+want)
+	}
+}
+
+func TestAReplicaWaitsAWhileForTheNodeThatHasItsFiles(t *testing.T) {
+	for name, c := range map[string]struct {
+		setting string
+		wait    time.Duration
+		// freed says that the node has room again at the end of the wait.
+		freed bool
+		want  string
+	}{
+		"room comes in time": {"delay=true", second, true, "b0"},
+		"the wait runs out":  {"delay=true", 2 * second, false, "a0"},
+		"switched off":       {"delay=false", 0, false, "a0"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newSim(t, "a gpu", "b gpu")
+			s.planner.config.Placer.Delay = delay.Limits{Attempts: delay.DefaultAttempts, MaxWait: 2 * second}
+			s.Nodes[0].Status = nomad.NodeStatusDown
+			s.run("m", "gpu", "max_replicas=1", c.setting)
+			s.load("m", 1)
+			s.pass(5 * second)
+			s.load("m", 0)
+			s.pass(minute)
+			s.run("other", "gpu", "min_replicas=1", "max_replicas=1")
+			s.expect(5*second, "start other-g-0 v0 b0")
+			s.Nodes[0].Status = nomad.NodeStatusReady
+
+			s.load("m", 1)
+			if s.expect(c.wait); c.freed {
+				s.Allocs[1].ClientStatus, s.Index = nomad.AllocClientStatusComplete, s.Index+1
+			}
+			if got := s.pass(tick); !slices.Contains(got, "start m-g-0 v0 "+c.want) {
+				t.Errorf("got %q, want a start on %s", got, c.want)
+			}
+		})
 	}
 }
