@@ -25,27 +25,44 @@ func (m *Model) remember(req *Request, r *Replica) {
 
 // home returns the replica that req is kept for, or nil if it may go to any.
 func (m *Model) home(req *Request) *Replica {
-	if req.Affinity == "" || req.roams || m.homes == nil || req.unsentRows < req.rows {
+	if req.Affinity == "" || m.homes == nil || !m.mayWait(req) {
 		return nil
 	}
-	if r, ok := m.homes.Peek(req.Affinity); ok && r.state == api.Ready && req.fits(r) {
-		return r
+	r, ok := m.homes.Peek(req.Affinity)
+	if !ok || r.state != api.Ready || !req.fits(r) || r.lanesBusy() && req.wait.Attempts >= m.routing.Delay.Attempts {
+		return nil
 	}
-	return nil
+	return r
 }
 
-// release makes one scan for each request that waits for its home while another
-// replica stands idle. It reports whether any may now go elsewhere.
+func (m *Model) mayWait(req *Request) bool {
+	return !req.ended && req.unsentRows == req.rows && (req.roamsAt.IsZero() || m.now.Before(req.roamsAt))
+}
+
+// declines reports whether req, which r could run, waits for its home instead.
+func (m *Model) declines(req *Request, r *Replica) bool {
+	if home := m.home(req); home == nil || home == r {
+		return false
+	}
+	req.overtaken = req.overtaken || m.filling
+	return true
+}
+
+// release makes one scan for each request that has declined a replica: one that
+// stands idle, or one that has just taken later work. On a busy model none is
+// ever idle by now. It reports whether any request may go elsewhere.
 func (m *Model) release() (released bool) {
-	m.homebound = slices.DeleteFunc(m.homebound, func(req *Request) bool { return req.ended || req.roams || req.unsentRows < req.rows })
+	m.homebound = slices.DeleteFunc(m.homebound, func(req *Request) bool { return !m.mayWait(req) })
 	if len(m.homebound) == 0 {
 		return false
 	}
 	idle := func(r *Replica) bool { return r.state == api.Ready && !r.reserved && !r.lanesBusy() }
-	if !slices.ContainsFunc(m.replicas, idle) {
-		return false
-	}
+	anyIdle := slices.ContainsFunc(m.replicas, idle)
 	for _, req := range m.homebound {
+		if !anyIdle && !req.overtaken {
+			continue
+		}
+		req.overtaken = false
 		home := m.home(req)
 		if home == nil || idle(home) && !home.wanted && !home.filtered && m.inTime(home, req) { // It waits only for its batch to fill.
 			continue
@@ -55,11 +72,10 @@ func (m *Model) release() (released bool) {
 				yield(1, delay.Place{Fits: true})
 			}
 		})
-		if req.roams = result.Answer == delay.Take; req.roams {
-			released = true
-		} else {
-			m.reached(result.Wake)
+		if req.roamsAt = result.Wake; result.Answer == delay.Take {
+			req.roamsAt = m.now
 		}
+		released = m.reached(req.roamsAt) || released
 	}
 	return released
 }

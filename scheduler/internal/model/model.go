@@ -101,6 +101,8 @@ type Model struct {
 	decision pipeline.Decision
 	// firstAccepted is the first request in the batch that was last found due.
 	firstAccepted *Request
+	// filling says that the queue is giving out a batch, and not only looking for one.
+	filling bool
 	// homes has the replica that last served each affinity key, and homebound the
 	// requests that may be waiting for one.
 	homes     *simplelru.LRU[string, *Replica]

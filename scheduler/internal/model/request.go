@@ -45,9 +45,11 @@ type Request struct {
 	on     *Replica
 	// suspect says that a replica has been lost under it.
 	suspect bool
-	// wait is its wait for the replica that holds its data, and roams says that it is over.
-	wait  delay.Work
-	roams bool
+	// wait is its wait for the replica that holds its data, which ends at roamsAt
+	// if that is set. Overtaken says that later work has passed it since the last scan.
+	wait      delay.Work
+	roamsAt   time.Time
+	overtaken bool
 	// held says that the monitor has been told that no replica passed the filters.
 	held bool
 

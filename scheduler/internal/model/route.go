@@ -43,7 +43,9 @@ func (m *Model) routeNext() bool {
 		m.hold(head)
 		return false
 	}
+	m.filling = true
 	parts := m.queue.Next(m.now, r.hint())
+	m.filling = false
 	pieces := make([]piece, len(parts))
 	for i, part := range parts {
 		pieces[i] = m.requests[part.ID].take(part)
@@ -123,7 +125,7 @@ func (m *Model) accepts(r *Replica, queued batch.Request) bool {
 	req := m.requests[queued.ID]
 	// The rest of a split request stays out of other batches until it is cleared.
 	onTrial := req.suspect && req.answeredRows+req.unsentRows < req.rows
-	if home := m.home(req); onTrial || home != nil && home != r || !req.canGoTo(r) || !m.inTime(r, req) {
+	if onTrial || !req.canGoTo(r) || !m.inTime(r, req) || m.declines(req, r) {
 		return false
 	}
 	if m.firstAccepted == nil {

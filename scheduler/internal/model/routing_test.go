@@ -164,6 +164,35 @@ func TestAffinityGivesUpAfterItsAttemptsAndNeverWaitsInVain(t *testing.T) {
 	other.wantHolds("[[2]]")
 }
 
+func TestAffinityIsBoundedAlsoWhileNoReplicaIsIdle(t *testing.T) {
+	for name, c := range map[string]struct {
+		limits delay.Limits
+		want   string
+	}{
+		"by attempts":  {delay.Limits{Attempts: 3, MaxWait: time.Hour}, "[[4]][[5]][[6]][[3 7]][[8]]"},
+		"by time":      {delay.Limits{Attempts: 8, MaxWait: 2 * time.Second}, "[[4]][[5]][[3 6]][[7]][[8]]"},
+		"switched off": {delay.Limits{}, "[[3 4]][[5]][[6]][[7]][[8]]"},
+	} {
+		w := newWorld(t)
+		w.Route(Routing{Pipeline: policy.Builtin().Routing[policy.Default], Delay: c.limits})
+		w.add(described(8))
+		other := w.add(described(8))
+		w.keyed(1, "k") // Its replica never answers.
+		w.row(2)
+		w.keyed(3, "k")
+		got := ""
+		for next := range int32(5) {
+			w.submit(0, []int32{4 + next}, 1)
+			w.pass(time.Second)
+			other.answer()
+			got += other.holds()
+		}
+		if got != c.want {
+			t.Errorf("%s: got %s, want %s", name, got, c.want)
+		}
+	}
+}
+
 func TestFiltersFailClosed(t *testing.T) {
 	w, a, b := pair(t, policy.Default, delay.Limits{})
 	var seen []string
