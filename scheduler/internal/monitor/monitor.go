@@ -92,6 +92,12 @@ func (m *Monitor) Observe(d *pipeline.Decision) {
 	if whole.in.Add(float64(len(d.Candidates))); d.Error == "" {
 		whole.out.Add(float64(left))
 	}
+	// An operator would otherwise see only requests that wait out their deadlines.
+	if left == 0 && k.purpose == "routing" && len(d.Candidates) > 0 && whole.failed.Add(1)%sampleEvery == 1 {
+		first := d.Candidates[0]
+		m.log.Warn("a request waits, since the filters have removed every replica", "request", d.RequestID, "model", d.Model,
+			"pipeline", d.Pipeline, "replica", first.ID, "step", first.RemovedBy, "reason", first.Reason)
+	}
 	if m.publisher != nil {
 		m.publisher.offer(k.purpose, d)
 	}

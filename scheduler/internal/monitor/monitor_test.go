@@ -85,6 +85,25 @@ func TestADecisionBecomesMetricsAndLogLines(t *testing.T) {
 	}
 }
 
+func TestTheLogSaysWhyNoReplicaIsLeft(t *testing.T) {
+	p, _ := pipeline.New("p", pipeline.Stage{Name: "f", Role: pipeline.Filter, Step: func(call *pipeline.Call) error {
+		call.Remove(0, "unwanted")
+		return nil
+	}})
+	var log bytes.Buffer
+	m := New(prometheus.NewRegistry(), hclog.New(&hclog.LoggerOptions{Output: &log}), Broker{})
+	for range sampleEvery {
+		var d pipeline.Decision
+		if err := p.Run(pipeline.Request{ID: "r1", Model: "m", Candidates: []pipeline.Candidate{named("a")}}, &d); err != nil {
+			t.Fatal(err)
+		}
+		m.Observe(&d)
+	}
+	if strings.Count(log.String(), "request=r1 model=m pipeline=p replica=a step=f reason=unwanted") != 1 {
+		t.Errorf("got %s", &log)
+	}
+}
+
 func eventually(t *testing.T, what string, condition func() bool) {
 	t.Helper()
 	for deadline := time.Now().Add(time.Minute); !condition(); time.Sleep(20 * time.Millisecond) {
