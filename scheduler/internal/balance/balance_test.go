@@ -140,12 +140,19 @@ func TestASlowReplicaIsUsedOnlyWhenWaitingWouldBeSlower(t *testing.T) {
 	wantOrder(t, pipeline.Filter, step(t, Slow{Factor: 3}), among(at(20e-6, 1), at(400e-6, 1)), "01")
 }
 
+var facts = Facts{Figures: []pipeline.Figure{pipeline.Utilization, pipeline.Latency}, Labels: []string{"node"}}
+
+func TestALimitOnLatencyLetsAReplicaEarnAHistory(t *testing.T) {
+	limit := step(t, Limit{Facts: facts, Figure: "latency", Max: new(0.1)})
+	wantOrder(t, pipeline.Filter, limit, among(figures{pipeline.Latency: 0.2}, figures{}, figures{pipeline.Latency: 0.1}), "12")
+}
+
 func TestRulesFromAConfig(t *testing.T) {
 	req := threeDevices()
 	req.Candidates = append(req.Candidates, device{"3", figures{}})
-	wantOrder(t, pipeline.Filter, step(t, Limit{Figure: "utilization", Min: new(40.0), Max: new(50.0)}), req, "2")
-	wantOrder(t, pipeline.Filter, step(t, Label{Key: "node", Values: []string{"on-1", "on-3"}}), req, "13")
-	wantOrder(t, pipeline.Weigher, step(t, Scale{Figure: "utilization", From: []float64{0, 100}, To: []float64{0, -1}}), req, "1203")
+	wantOrder(t, pipeline.Filter, step(t, Limit{Facts: facts, Figure: "utilization", Min: new(40.0), Max: new(50.0)}), req, "2")
+	wantOrder(t, pipeline.Filter, step(t, Label{Facts: facts, Key: "node", Values: []string{"on-1", "on-3"}}), req, "13")
+	wantOrder(t, pipeline.Weigher, step(t, Scale{Facts: facts, Figure: "utilization", From: []float64{0, 100}, To: []float64{0, -1}}), req, "1203")
 	req.Weights = []float64{0, 1, 2, 3}
 	wantOrder(t, pipeline.Premodifier, Even, req, "0123")
 }

@@ -3,28 +3,44 @@ package balance
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
+	"strings"
 
 	"github.com/nomad-caravan/caravan/scheduler/pipeline"
 )
 
-// units has every figure.
+// Facts is what the candidates of a pipeline can say of themselves. A step that
+// went by anything else would remove them all, or have no effect.
+type Facts struct {
+	Figures []pipeline.Figure
+	// Labels has a key that ends in a dot for all the keys that start so.
+	Labels []string
+}
+
+func (f Facts) figure(name string) (pipeline.Figure, error) {
+	if !slices.Contains(f.Figures, pipeline.Figure(name)) {
+		return "", fmt.Errorf("figure: got %q, want one of %q in this kind of pipeline", name, f.Figures)
+	}
+	return pipeline.Figure(name), nil
+}
+
+func (f Facts) hasLabel(key string) bool {
+	return slices.ContainsFunc(f.Labels, func(label string) bool {
+		rest, starts := strings.CutPrefix(key, label)
+		return starts && (rest != "") == strings.HasSuffix(label, ".")
+	})
+}
+
 var units = map[pipeline.Figure]string{
 	pipeline.InFlight: "rows", pipeline.Busy: "of 1", pipeline.Rate: "rows/s", pipeline.Latency: "s", pipeline.Utilization: "%",
 	pipeline.FreeMemory: "bytes", pipeline.Turns: "decisions", pipeline.Rest: "s", pipeline.Failures: "batches",
 }
 
-func figure(name string) (pipeline.Figure, error) {
-	if _, ok := units[pipeline.Figure(name)]; !ok {
-		return "", fmt.Errorf("figure: got %q, want one of %v", name, slices.Sorted(maps.Keys(units)))
-	}
-	return pipeline.Figure(name), nil
-}
-
 // Limit is the options of a filter that removes a candidate whose figure is out
-// of bounds, unknown or stale.
+// of bounds, unknown or stale. The exception is a figure that a replica gets only
+// by being sent batches: without it the replica is kept, or it never would be.
 type Limit struct {
+	Facts  Facts
 	Figure string   `hcl:"figure"`
 	Min    *float64 `hcl:"min"`
 	Max    *float64 `hcl:"max"`
@@ -32,13 +48,15 @@ type Limit struct {
 
 // Step checks the options.
 func (o Limit) Step() (pipeline.Step, error) {
-	f, err := figure(o.Figure)
+	f, err := o.Facts.figure(o.Figure)
 	if o.Min != nil && o.Max != nil && *o.Min > *o.Max {
 		err = fmt.Errorf("min: got %v, want at most max, which is %v", *o.Min, *o.Max)
 	}
+	earned := f == pipeline.Latency || f == pipeline.Rate || f == pipeline.Rest
 	return func(call *pipeline.Call) error {
 		for i, c := range call.Candidates {
 			switch v, known := c.Figure(f); {
+			case !known && earned:
 			case !known:
 				call.Remove(i, o.Figure+" is unknown")
 			case o.Min != nil && v < *o.Min:
@@ -54,14 +72,18 @@ func (o Limit) Step() (pipeline.Step, error) {
 // Label is the options of a filter that keeps the candidates whose label has one
 // of the values.
 type Label struct {
+	Facts  Facts
 	Key    string   `hcl:"key"`
 	Values []string `hcl:"values"`
 }
 
 // Step checks the options.
 func (o Label) Step() (pipeline.Step, error) {
-	if o.Key == "" || len(o.Values) == 0 {
-		return nil, errors.New("want a key and one or more values")
+	switch {
+	case !o.Facts.hasLabel(o.Key):
+		return nil, fmt.Errorf("key: got %q, want one of %q in this kind of pipeline", o.Key, o.Facts.Labels)
+	case len(o.Values) == 0:
+		return nil, errors.New("values: got none, want one or more")
 	}
 	reason := fmt.Sprintf("%s is none of %q", o.Key, o.Values)
 	return func(call *pipeline.Call) error {
@@ -77,6 +99,7 @@ func (o Label) Step() (pipeline.Step, error) {
 // Scale is the options of a weigher that maps a figure from one range onto
 // another. A candidate whose figure is unknown gets the lower end.
 type Scale struct {
+	Facts  Facts
 	Figure string    `hcl:"figure"`
 	From   []float64 `hcl:"from"`
 	To     []float64 `hcl:"to"`
@@ -84,7 +107,7 @@ type Scale struct {
 
 // Step checks the options.
 func (o Scale) Step() (pipeline.Step, error) {
-	f, err := figure(o.Figure)
+	f, err := o.Facts.figure(o.Figure)
 	if len(o.From) != 2 || len(o.To) != 2 || o.From[0] == o.From[1] || o.To[0] == o.To[1] {
 		err = fmt.Errorf("from and to: got %v and %v, want two different numbers in each", o.From, o.To)
 	}

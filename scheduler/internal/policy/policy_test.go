@@ -96,7 +96,7 @@ func TestAMistakeIsNamedWithItsFileAndLine(t *testing.T) {
 		`filter "slow" { multiplier = 2 }`:                `2,.*only a weigher`,
 		`filter "failing" { pause = "5" }`:                `2,.*pause: got "5"`,
 		`filter "limit" {}`:                               `2,.*"figure" is required`,
-		`filter "limit" { figure = "heat" }`:              `2,.*figure: got "heat", want one of \[busy`,
+		`filter "limit" { figure = "heat" }`:              `2,.*figure: got "heat", want one of \["busy"`,
 		`weigher "load" { multiplier = 0 }`:               `2,.*no effect`,
 		`weigher "load" { timeout = "0s" }`:               `2,.*timeout: got "0s"`,
 		`weigher "load" { models = [] }`:                  `2,.*models: got none`,
@@ -109,6 +109,24 @@ func TestAMistakeIsNamedWithItsFileAndLine(t *testing.T) {
 		_, err := decode(t, "pipeline \"routing\" \"p\" {\n"+steps+"\n}\n")
 		if !regexp.MustCompile(`^s\.hcl:` + want).MatchString(fmt.Sprint(err)) {
 			t.Errorf("%s: got %v, want %s", steps, err, want)
+		}
+	}
+}
+
+func TestAStepGoesOnlyByWhatItsCandidatesHave(t *testing.T) {
+	label := func(key string) string { return fmt.Sprintf("filter \"label\" {\nkey = %q\nvalues = [\"a\"]\n}", key) }
+	for _, c := range []struct{ purpose, step, want string }{
+		{"placement", label("meta.rack"), "<nil>"},
+		{"placement", label("node_pool"), "<nil>"},
+		{"placement", label("rack"), `key: got "rack"`},
+		{"placement", label("meta."), `key: got "meta."`},
+		{"placement", label("nodes"), `key: got "nodes"`},
+		{"routing", label("datacenter"), `key: got "datacenter", want one of ["backend"`},
+		{"routing", `filter "limit" { figure = "latency" }`, "<nil>"},
+		{"placement", `filter "limit" { figure = "latency" }`, `figure: got "latency", want one of ["free_memory"`},
+	} {
+		if _, err := decode(t, fmt.Sprintf("pipeline %q \"p\" {\n%s\n}", c.purpose, c.step)); !strings.Contains(fmt.Sprint(err), c.want) {
+			t.Errorf("%s, %s: got %v, want %s", c.purpose, c.step, err, c.want)
 		}
 	}
 }

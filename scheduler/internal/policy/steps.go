@@ -9,23 +9,25 @@ import (
 )
 
 var (
-	commonSteps = []pipeline.Definition{
-		plain(pipeline.Premodifier, "even", balance.Even),
-		withOptions(pipeline.Filter, "limit", balance.Limit{}),
-		withOptions(pipeline.Filter, "label", balance.Label{}),
-		withOptions(pipeline.Weigher, "scale", balance.Scale{}),
-		plain(pipeline.Weigher, "round_robin", balance.RoundRobin),
-		plain(pipeline.Weigher, "load", balance.Load),
-		plain(pipeline.Weigher, "memory", balance.Memory),
-		plain(pipeline.Weigher, "hybrid", balance.Hybrid),
+	replicaFacts = balance.Facts{
+		Figures: []pipeline.Figure{
+			pipeline.Busy, pipeline.Failures, pipeline.FreeMemory, pipeline.InFlight, pipeline.Latency,
+			pipeline.Rate, pipeline.Rest, pipeline.Turns, pipeline.Utilization,
+		},
+		Labels: []string{"backend", "card.model", "job", "node"},
 	}
-	routingSteps = slices.Concat(commonSteps, []pipeline.Definition{
+	spotFacts = balance.Facts{
+		Figures: []pipeline.Figure{pipeline.FreeMemory, pipeline.Turns, pipeline.Utilization},
+		Labels:  []string{"attr.", "card.model", "datacenter", "meta.", "node", "node_class", "node_pool"},
+	}
+
+	routingSteps = slices.Concat(commonSteps(replicaFacts), []pipeline.Definition{
 		withOptions(pipeline.Filter, "failing", balance.Failing{After: 3, Pause: "1s"}),
 		withOptions(pipeline.Filter, "slow", balance.Slow{Factor: 3}),
 		plain(pipeline.Weigher, "in_flight", balance.InFlight),
 		plain(pipeline.Weigher, "performance", balance.Performance),
 	})
-	placementSteps = slices.Concat(commonSteps, []pipeline.Definition{
+	placementSteps = slices.Concat(commonSteps(spotFacts), []pipeline.Definition{
 		plain(pipeline.Weigher, "pack", place.Pack),
 		plain(pipeline.Weigher, "best_fit", place.BestFit),
 		plain(pipeline.Weigher, "fgd", place.FGD),
@@ -33,6 +35,19 @@ var (
 		plain(pipeline.Weigher, "apart", place.Apart),
 	})
 )
+
+func commonSteps(facts balance.Facts) []pipeline.Definition {
+	return []pipeline.Definition{
+		plain(pipeline.Premodifier, "even", balance.Even),
+		withOptions(pipeline.Filter, "limit", balance.Limit{Facts: facts}),
+		withOptions(pipeline.Filter, "label", balance.Label{Facts: facts}),
+		withOptions(pipeline.Weigher, "scale", balance.Scale{Facts: facts}),
+		plain(pipeline.Weigher, "round_robin", balance.RoundRobin),
+		plain(pipeline.Weigher, "load", balance.Load),
+		plain(pipeline.Weigher, "memory", balance.Memory),
+		plain(pipeline.Weigher, "hybrid", balance.Hybrid),
+	}
+}
 
 func plain(role pipeline.Role, name string, step pipeline.Step) pipeline.Definition {
 	return pipeline.Definition{Name: name, Role: role, New: func(func(any) error) (pipeline.Step, error) { return step, nil }}
