@@ -29,10 +29,9 @@ func TestDriverJoinsABridgeNetwork(t *testing.T) {
 		testenv.Lacks(t, "needs Debian's containernetworking-plugins, iptables and iproute2")
 	}
 	if os.Getenv(inOwnNetwork) == "" {
-		cluster.Binary(t) // Its modules cannot be fetched from in there.
 		const prepare = `ip link set lo up && mount -t tmpfs tmpfs /run && mount -t tmpfs tmpfs /var/lib && exec "$@"`
 		cmd := exec.CommandContext(t.Context(), "sh", "-c", prepare, "sh", os.Args[0], "-test.run=^"+t.Name()+"$", "-test.v")
-		cmd.Env = append(os.Environ(), inOwnNetwork+"=1")
+		cmd.Env = append(os.Environ(), inOwnNetwork+"=1", cluster.BinaryVariable+"="+cluster.Binary(t))
 		cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNET | syscall.CLONE_NEWNS}
 		out, _ := cmd.CombinedOutput()
 		wantSaid(t, string(out), "--- PASS")

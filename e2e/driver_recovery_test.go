@@ -1,68 +1,15 @@
 package e2e
 
 import (
-	"context"
 	"fmt"
 	"os"
 	"slices"
 	"strings"
-	"sync/atomic"
 	"syscall"
 	"testing"
-	"time"
-
-	"golang.org/x/sync/errgroup"
 
 	"github.com/nomad-caravan/caravan/e2e/internal/cluster"
 )
-
-const echoLoadClients = 4
-
-// echoLoad is a few clients that each send a request every few milliseconds.
-type echoLoad struct {
-	answered atomic.Int64
-	clients  *errgroup.Group
-	running  context.Context
-	cancel   context.CancelFunc
-}
-
-func startEchoLoad(t *testing.T, s *cluster.Scheduler, model string) *echoLoad {
-	l := new(echoLoad)
-	l.running, l.cancel = context.WithCancel(t.Context())
-	l.clients, l.running = errgroup.WithContext(l.running)
-	for client := range echoLoadClients {
-		l.clients.Go(func() error {
-			for n := client; l.running.Err() == nil; n += echoLoadClients {
-				if _, err := postEcho(t.Context(), s.URL, model, n); err != nil {
-					return err
-				}
-				l.answered.Add(1)
-				time.Sleep(10 * time.Millisecond)
-			}
-			return nil
-		})
-	}
-	return l
-}
-
-func (l *echoLoad) awaitMore(t *testing.T) {
-	t.Helper()
-	want := l.answered.Load() + 2*echoLoadClients
-	cluster.Wait(t, "more answers", func() error { return cluster.Want(l.answered.Load() >= want || l.running.Err() != nil, true) })
-	if l.running.Err() != nil {
-		l.stop(t)
-	}
-}
-
-// stop fails the test if any request failed.
-func (l *echoLoad) stop(t *testing.T) (answered int) {
-	t.Helper()
-	l.cancel()
-	if err := l.clients.Wait(); err != nil {
-		t.Fatalf("a request failed after %d answers: %v", l.answered.Load(), err)
-	}
-	return int(l.answered.Load())
-}
 
 func killDriver(t *testing.T, c *cluster.Cluster) {
 	t.Helper()
@@ -70,7 +17,7 @@ func killDriver(t *testing.T, c *cluster.Cluster) {
 	if err := syscall.Kill(pid, syscall.SIGKILL); err != nil {
 		t.Fatal(err)
 	}
-	cluster.Wait(t, "a new plugin", func() error { return cluster.Want(c.PluginPID(t, cluster.DriverPlugin) != pid, true) })
+	cluster.Wait(t, "the plugin's end", func() error { return cluster.Want(syscall.Kill(pid, 0), error(syscall.ESRCH)) })
 }
 
 // awaitRecovery waits until Nomad reaches a job's kernels again.
@@ -90,18 +37,7 @@ func TestDriverKeepsServingThroughKillsRestartsAndUpdates(t *testing.T) {
 			t.Parallel()
 			c := cluster.Start(t, cluster.Options{Nomad: nomad, NoDevice: true})
 			s := c.StartScheduler(t)
-			spec := puppetJob{name: "steady", group: `
-count = 2
-update {
-  min_healthy_time = "1s"
-}`, service: `
-provider = "nomad"
-check {
-  type     = "http"
-  path     = "/ready"
-  interval = "1s"
-  timeout  = "1s"
-}`, config: `
+			spec := puppetJob{name: "steady", group: twoReplicas, service: readyCheck, config: `
 hook {
   on      = "prestart"
   command = ["sh", "-c", "echo prestart; until [ -e ` + c.Scratch + `/go ]; do sleep 0.1; done"]

@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"bytes"
-	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -18,94 +17,6 @@ import (
 	"github.com/nomad-caravan/caravan/e2e/internal/cluster"
 	"github.com/nomad-caravan/caravan/internal/testenv"
 )
-
-// The orders of driver/testdata/puppet.cu, which otherwise echoes.
-const (
-	puppetCrash   = -1
-	puppetLoop    = -2
-	puppetOverrun = -3
-	puppetHog     = -4
-	puppetPry     = -8
-)
-
-// puppetJob is a jobspec for that kernel. Each field but the name is HCL for the block of that name.
-type puppetJob struct {
-	name                         string
-	group, service, task, config string
-	network, restart, resources  string
-	// source replaces the puppet's.
-	source string
-}
-
-func (p puppetJob) run(tb testing.TB, c *cluster.Cluster) *cluster.Job {
-	tb.Helper()
-	source, err := os.ReadFile(testenv.Path(tb, "driver/testdata/puppet.cu"))
-	if err != nil {
-		tb.Fatal(err)
-	}
-	path := c.WriteFile(tb, p.name+".cu", []byte(cmp.Or(p.source, string(source))))
-	return c.RunJob(tb, fmt.Sprintf(`
-job %[1]q {
-  group "g" {
-    %[3]s
-    network {
-      %[4]s
-    }
-    restart {
-      mode = "fail"
-      %[5]s
-    }
-    reschedule {
-      attempts  = 0
-      unlimited = false
-    }
-    service {
-      name = %[1]q
-      port = "infer"
-      tags = ["caravan"]
-      %[6]s
-    }
-    task "t" {
-      driver       = "kernel"
-      kill_timeout = "30s"
-      %[7]s
-      config {
-        %[8]s
-        kernel {
-          source = %[2]q
-          input {
-            name     = "x"
-            datatype = "FP32"
-            shape    = [16]
-          }
-          output {
-            name     = "y"
-            datatype = "FP32"
-            shape    = [16]
-          }
-        }
-      }
-      resources {
-        %[9]s
-      }
-    }
-  }
-}`, p.name, path, p.group, cmp.Or(p.network, `port "infer" {}`), cmp.Or(p.restart, "attempts = 0"),
-		cmp.Or(p.service, `provider = "nomad"`), p.task, p.config, cmp.Or(p.resources, "cpu = 50")))
-}
-
-// serve runs the job, and returns once a scheduler can reach it.
-func (p puppetJob) serve(tb testing.TB, c *cluster.Cluster, s *cluster.Scheduler) (*cluster.Job, *api.Allocation) {
-	tb.Helper()
-	job := p.run(tb, c)
-	alloc := job.WaitAllocs(tb, "running", 1)[0]
-	s.WaitReady(tb, p.name)
-	return job, alloc
-}
-
-func orderPuppet(tb testing.TB, s *cluster.Scheduler, model string, order ...float32) (inferReply, error) {
-	return postInfer(tb.Context(), s.URL, model, oneRow("x", append(order, make([]float32, 16-len(order))...)))
-}
 
 // kernelStatus is what `caravan kernel status --json` prints of one.
 type kernelStatus struct {
@@ -142,9 +53,6 @@ func TestDriver(t *testing.T) {
 	t.Parallel()
 	volume := cluster.TempDir(t)
 	c := cluster.Start(t, cluster.Options{NoDevice: true, Consul: true, Env: []string{"AGENT_TOKEN=the-agents-secret"}, AgentHCL: fmt.Sprintf(`
-telemetry {
-  publish_allocation_metrics = true
-}
 client {
   host_volume "models" {
     path = %q

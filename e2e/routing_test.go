@@ -16,8 +16,7 @@ func TestRoutingOnARealCluster(t *testing.T) {
 	c := cluster.Start(t, cluster.Options{})
 	allocs := map[string]string{}
 	for _, name := range []string{"fast", "spare"} {
-		spec := strings.Replace(newMoodyJob(t, c, name).String(), `"caravan"`, `"caravan", "caravan.model=routed"`, 1)
-		allocs[name] = c.RunJob(t, spec).WaitAllocs(t, "running", 1)[0].ID
+		allocs[name] = puppetJob{name: name, model: "routed"}.run(t, c).WaitAllocs(t, "running", 1)[0].ID
 	}
 	// replicas counts, for a run of requests, those that each replica served.
 	replicas := func(url string, headers ...string) map[string]int {

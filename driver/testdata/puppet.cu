@@ -1,4 +1,4 @@
-// A CPU kernel that sends x back as y, unless x starts with one of the orders below.
+// A CPU kernel that sends x back as y, unless a row starts with one of the orders below.
 #include <caravan.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -9,9 +9,7 @@
 
 enum { Crash = -1, Loop = -2, Overrun = -3, Hog = -4, Fail = -5, Nap = -6, Breed = -7, Pry = -8, Shout = -9 };
 
-__device__ void puppet(const caravan::Batch& batch) {
-  float* y = batch.out.y.data;
-  memcpy(y, batch.in.x.data, batch.in.x.size() * sizeof(float));
+static void obey(const caravan::Batch& batch, float* y) {
   switch (int(y[0])) {
     case Crash:
       *(volatile int*)nullptr = 0;
@@ -46,6 +44,11 @@ __device__ void puppet(const caravan::Batch& batch) {
     case Shout:  // far more than a pipe holds
       for (int i = 0; i < 20000; i++) y[1] = write(1, "a line of output from the kernel\n", 33);
   }
+}
+
+__device__ void puppet(const caravan::Batch& batch) {
+  memcpy(batch.out.y.data, batch.in.x.data, batch.in.x.size() * sizeof(float));
+  for (int row = 0; row < batch.rows; row++) obey(batch, batch.out.y[row]);
 }
 
 CARAVAN_KERNEL(puppet);

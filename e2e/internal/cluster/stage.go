@@ -44,9 +44,15 @@ func Main(m *testing.M) {
 	m.Run()
 }
 
+// BinaryVariable hands [Binary]'s result to a test that runs itself again.
+const BinaryVariable = "CARAVAN_TEST_BINARY"
+
 // Binary returns the path of caravan, built once from this checkout.
 func Binary(tb testing.TB) string {
 	tb.Helper()
+	if path := os.Getenv(BinaryVariable); path != "" {
+		return path
+	}
 	path, root := filepath.Join(stage.dir, "caravan"), testenv.Path(tb)
 	stage.binary.do(tb, func() error {
 		build := exec.Command("go", "build", "-buildvcs=false", "-o", path, "./cmd/caravan")
