@@ -23,6 +23,7 @@ func describe(s *session, unbatched bool, host engine.Host) (replica.Loaded, err
 		loaded.Backend, loaded.Device = "cuda", &replica.Device{UUID: gpus.UUIDs[0], ShareGiB: gpus.ShareGiB}
 	}
 	var whyUnbatched string
+	var before []tensor.Tensor
 	for _, rows := range trialRows {
 		outputs, _, err := s.run(sample(s.inputs, rows))
 		if err != nil && (isCardError(err) || isArenaFull(err)) {
@@ -35,10 +36,14 @@ func describe(s *session, unbatched bool, host engine.Host) (replica.Loaded, err
 		}
 		for i, output := range outputs {
 			loaded.Outputs[i].Shape = widen(loaded.Outputs[i].Shape, output.Shape)
-			if output.Rows() != rows {
+			switch {
+			case output.Rows() != rows:
 				whyUnbatched = fmt.Sprintf("output %q does not have a row for each row of input", output.Name)
+			case before != nil && !sameRowShape(before[i].Shape, output.Shape):
+				whyUnbatched = fmt.Sprintf("the shape of a row of output %q depends on how many rows there are", output.Name)
 			}
 		}
+		before = outputs
 	}
 	all := slices.Concat(loaded.Inputs, loaded.Outputs)
 	if i := slices.IndexFunc(all, lacksRows); i >= 0 {
@@ -52,6 +57,10 @@ func describe(s *session, unbatched bool, host engine.Host) (replica.Loaded, err
 		dropRows(loaded.Outputs)
 	}
 	return loaded, nil
+}
+
+func sameRowShape(a, b tensor.Shape) bool {
+	return len(a) == len(b) && slices.Equal(a[1:], b[1:])
 }
 
 func isArenaFull(err error) bool {

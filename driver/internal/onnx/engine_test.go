@@ -110,6 +110,11 @@ func TestAModelIsDescribedAndRunByItsShapes(t *testing.T) {
 			inputs: specs{spec("x", f, varies)}, outputs: specs{spec("y", f, varies)},
 			send: tensors{fp32("x", tensor.Shape{2}, 1, 2)}, want: tensors{fp32("y", tensor.Shape{4}, 1, 2, 1, 2)},
 		},
+		"every row against every other": {
+			parts: [][]byte{in("x", f, varies, 1), node("Transpose", "t", "x"), node("MatMul", "y", "x", "t"), out("y", f)}, unbatched: true,
+			inputs: specs{spec("x", f, varies, 1)}, outputs: specs{spec("y", f, varies, varies)},
+			send: tensors{fp32("x", tensor.Shape{2, 1}, 1, 2)}, want: tensors{fp32("y", tensor.Shape{2, 2}, 1, 2, 2, 4)},
+		},
 		"rows that depend on each other, by the config": {
 			parts: [][]byte{in("x", f, varies), node("Softmax", "y", "x"), out("y", f)}, force: true, unbatched: true,
 			inputs: specs{spec("x", f, varies)}, outputs: specs{spec("y", f, varies)},
