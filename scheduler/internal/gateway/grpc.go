@@ -82,7 +82,7 @@ func (g *gateway) readCall(c *call, w http.ResponseWriter, r *http.Request, enco
 	}
 
 	var p pb.Request
-	if err = kserve.CheckWire(message); err == nil {
+	if err = kserve.CheckWire(message, g.MaxRequestBytes); err == nil {
 		err = proto.UnmarshalOptions{DiscardUnknown: true}.Unmarshal(message, &p)
 	}
 	if err == nil {

@@ -4,33 +4,11 @@ import (
 	"errors"
 	"fmt"
 
-	"google.golang.org/protobuf/encoding/protowire"
-
 	"github.com/nomad-caravan/caravan/internal/tensor"
 	"github.com/nomad-caravan/caravan/scheduler/internal/kserve/pb"
 )
 
-// CheckWire looks over an encoded [pb.Request] before it is parsed, since a few
-// bytes of Protobuf can stand for a far larger structure.
-func CheckWire(message []byte) error {
-	const inputsField, rawField, maxFields, maxOtherBytes = 5, 7, 4 * MaxTensors, 1 << 20
-	for fields, other := 0, 0; len(message) > 0; fields++ {
-		number, _, n := protowire.ConsumeField(message)
-		if n < 0 {
-			return fmt.Errorf("the message is not Protobuf: %w", protowire.ParseError(n))
-		}
-		if number != inputsField && number != rawField {
-			other += n
-		}
-		if fields == maxFields || other > maxOtherBytes {
-			return fmt.Errorf("the message has over %d fields, or over %d bytes that are not inputs", maxFields, maxOtherBytes)
-		}
-		message = message[n:]
-	}
-	return nil
-}
-
-// FromProto reads a request that came over gRPC. Its inputs may hold at most maxBytes.
+// FromProto reads a request that has passed [CheckWire]. Its inputs may hold at most maxBytes.
 func FromProto(p *pb.Request, maxBytes int) (Request, error) {
 	req := Request{ID: p.Id, Inputs: make([]tensor.Tensor, len(p.Inputs))}
 	switch {
@@ -100,9 +78,7 @@ func protoHead(in *pb.Tensor) (t tensor.Tensor, err error) {
 	if in.Name == "" {
 		return t, errNoName
 	}
-	if t.Name, t.Shape = in.Name, in.Shape; len(t.Shape) > MaxDimensions {
-		return t, fmt.Errorf("got %d dimensions, want at most %d", len(t.Shape), MaxDimensions)
-	}
+	t.Name, t.Shape = in.Name, in.Shape
 	t.Datatype, err = tensor.ParseDatatype(in.Datatype)
 	return t, within([]byte("datatype"), err)
 }

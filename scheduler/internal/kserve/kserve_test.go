@@ -212,12 +212,41 @@ func TestAMalformedProtoIsRefusedWithItsCause(t *testing.T) {
 		"over 4096 fields":               {Raw: make([][]byte, 5000)},
 	} {
 		message, _ := proto.Marshal(p)
-		err := CheckWire(message)
+		err := CheckWire(message, limit)
 		if err == nil {
 			_, err = FromProto(p, limit)
 		}
 		if !strings.Contains(fmt.Sprint(err), want) {
 			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}
+
+func TestAProtoThatWouldSwellIsRefusedBeforeItIsParsed(t *testing.T) {
+	const n = limit/8 + 1
+	zeros := &pb.Elements{Int64S: make([]int64, n)}
+	half := &pb.Tensor{Name: "x", Shape: []int64{n}, Elements: &pb.Elements{Strings: make([][]byte, n)}}
+	for want, inputs := range map[string][]*pb.Tensor{
+		`input "x": got over 32 dimensions`:                {{Name: "x", Shape: make([]int64, n)}},
+		`elements, want 1 for shape [1]`:                   {{Name: "x", Shape: []int64{1}, Elements: zeros}},
+		`input "x": too large: the tensors are 8 bytes`:    {{Name: "x", Shape: []int64{n}, Elements: zeros}},
+		`input 1: too large: the tensors are 8 bytes over`: {half, {Shape: half.Shape, Elements: half.Elements}},
+	} {
+		message, _ := proto.Marshal(&pb.Request{Inputs: inputs})
+		if err := CheckWire(message, limit); !strings.Contains(fmt.Sprint(err), want) {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}
+
+func TestAnObjectCannotHaveEndlessMembers(t *testing.T) {
+	members := `{"0":0`
+	for i := range maxMembers {
+		members += fmt.Sprintf(`,"%d":0`, i+1)
+	}
+	for _, text := range []string{members + "}", `{"mine":[` + members + "}]}"} {
+		if _, err := DecodeRequest([]byte(text), nil, limit); !errors.Is(err, errMembers) {
+			t.Errorf("got %v", err)
 		}
 	}
 }
@@ -266,7 +295,7 @@ func FuzzFromProto(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, message []byte) {
 		var p pb.Request
-		if CheckWire(message) != nil || proto.Unmarshal(message, &p) != nil {
+		if CheckWire(message, limit) != nil || proto.Unmarshal(message, &p) != nil {
 			return
 		}
 		if req, err := FromProto(&p, limit); err == nil {

@@ -11,8 +11,14 @@ import (
 	"github.com/go-json-experiment/json/jsontext"
 )
 
-// maxDepth leaves room for a tensor's dimensions within a message.
-const maxDepth = MaxDimensions + 8
+const (
+	// maxDepth leaves room for a tensor's dimensions within a message.
+	maxDepth = MaxDimensions + 8
+	// maxMembers bounds the names that the decoder keeps, to find one that comes twice.
+	maxMembers = 1024
+)
+
+var errMembers = fmt.Errorf("an object has over %d members", maxMembers)
 
 // reader walks JSON that is already in memory, without copying it.
 type reader struct {
@@ -72,6 +78,9 @@ func (r *reader) object(member func(name []byte) error) error {
 	var name []byte
 	for r.PeekKind() != '}' {
 		quoted, err := r.ReadValue()
+		if err == nil {
+			err = r.checkLimits()
+		}
 		if err != nil {
 			return err
 		}
@@ -113,10 +122,20 @@ func (r *reader) skip() error {
 		if _, err := r.ReadToken(); err != nil || r.StackDepth() == depth {
 			return err
 		}
-		if r.StackDepth() > maxDepth {
-			return fmt.Errorf("the JSON nests more than %d deep", maxDepth)
+		if err := r.checkLimits(); err != nil {
+			return err
 		}
 	}
+}
+
+func (r *reader) checkLimits() error {
+	switch kind, tokens := r.StackIndex(r.StackDepth()); {
+	case r.StackDepth() > maxDepth:
+		return fmt.Errorf("the JSON nests more than %d deep", maxDepth)
+	case kind == '{' && tokens > 2*maxMembers:
+		return errMembers
+	}
+	return nil
 }
 
 func (r *reader) text() (string, error) {

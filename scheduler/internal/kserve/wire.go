@@ -1,0 +1,148 @@
+package kserve
+
+import (
+	"fmt"
+
+	"google.golang.org/protobuf/encoding/protowire"
+
+	"github.com/nomad-caravan/caravan/internal/tensor"
+)
+
+// Numbers of fields in inference.proto.
+const (
+	inputsField, rawField                = 5, 7
+	nameField, shapeField, elementsField = 1, 3, 5
+	int64sField, uint64sField            = 3, 5
+	float32sField, float64sField         = 6, 7
+	stringsField                         = 8
+)
+
+// CheckWire looks over an encoded [pb.Request] before it is parsed, since a few
+// bytes of Protobuf can stand for a far larger structure. Its inputs may hold at
+// most maxBytes.
+func CheckWire(message []byte, maxBytes int) error {
+	const maxFields, maxOtherBytes = 4 * MaxTensors, 1 << 20
+	var fields, inputs, other int
+	return eachField(message, func(f field) error {
+		switch f.number {
+		case inputsField:
+			var in wireInput
+			if err := in.check(f.value, maxBytes); err != nil {
+				return describe("input", string(in.name[:min(len(in.name), MaxNameBytes)]), inputs, err)
+			}
+			inputs, maxBytes = inputs+1, maxBytes-in.bytes
+		case rawField:
+		default:
+			other += len(f.value)
+		}
+		if fields++; fields > maxFields || other > maxOtherBytes {
+			return fmt.Errorf("the message has over %d fields, or over %d bytes that are not inputs", maxFields, maxOtherBytes)
+		}
+		return nil
+	})
+}
+
+// wireInput is what can be told of an input without giving it memory.
+type wireInput struct {
+	name     []byte
+	shape    tensor.Shape
+	elements int
+	bytes    int // the least that its elements take in a tensor
+}
+
+func (in *wireInput) check(message []byte, maxBytes int) error {
+	if err := eachField(message, in.add); err != nil {
+		return err
+	}
+	switch want, err := in.shape.Elements(); {
+	case err != nil:
+		return err
+	case in.elements > want:
+		return fmt.Errorf("got %d elements, want %d for shape %v", in.elements, want, in.shape)
+	case in.bytes > maxBytes:
+		return fmt.Errorf("%w: the tensors are %d bytes over the limit", ErrTooLarge, in.bytes-maxBytes)
+	}
+	return nil
+}
+
+func (in *wireInput) add(f field) error {
+	switch f.number {
+	case nameField:
+		in.name = f.value
+	case shapeField:
+		return in.addDimensions(f.value)
+	case elementsField:
+		return eachField(f.value, in.addElements)
+	}
+	return nil
+}
+
+func (in *wireInput) addDimensions(varints []byte) error {
+	for len(varints) > 0 {
+		d, n := protowire.ConsumeVarint(varints)
+		switch {
+		case n < 0:
+			return notProtobuf(n)
+		case len(in.shape) == MaxDimensions:
+			return fmt.Errorf("got over %d dimensions, want at most that", MaxDimensions)
+		}
+		in.shape, varints = append(in.shape, int64(d)), varints[n:]
+	}
+	return nil
+}
+
+func (in *wireInput) addElements(f field) error {
+	var count, size int
+	switch f.number {
+	case float32sField:
+		count, size = len(f.value)/4, 4
+	case float64sField:
+		count, size = len(f.value)/8, 8
+	case stringsField:
+		count, size = 1, 4+len(f.value)
+	case int64sField, uint64sField:
+		count, size = countVarints(f.value), 8
+	default:
+		count, size = countVarints(f.value), 1
+	}
+	in.elements, in.bytes = in.elements+count, in.bytes+count*size
+	return nil
+}
+
+func countVarints(data []byte) (n int) {
+	for _, b := range data {
+		if b < 0x80 {
+			n++
+		}
+	}
+	return n
+}
+
+// field has no length before its value, so one number reads like a packed list of one.
+type field struct {
+	number protowire.Number
+	value  []byte
+}
+
+func eachField(message []byte, see func(field) error) error {
+	for len(message) > 0 {
+		number, kind, n := protowire.ConsumeField(message)
+		if n < 0 {
+			return notProtobuf(n)
+		}
+		_, _, tag := protowire.ConsumeTag(message)
+		value := message[tag:n]
+		if kind == protowire.BytesType {
+			value, _ = protowire.ConsumeBytes(value)
+		}
+		if err := see(field{number, value}); err != nil {
+			return err
+		}
+		message = message[n:]
+	}
+	return nil
+}
+
+func notProtobuf(code int) error {
+	return fmt.Errorf("the message is not Protobuf: %w", protowire.ParseError(code))
+}
