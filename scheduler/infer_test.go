@@ -172,6 +172,18 @@ func TestInferSendsAModelWithNoRowsOneRequest(t *testing.T) {
 	}
 }
 
+func TestInferNeverCutsAFirstDimensionThatVariesButIsNotRows(t *testing.T) {
+	d := echoing(tensor.Int32, 1, tensor.Varies)
+	d.Unbatched = true
+	r := startModel(t, d, func(inputs []tensor.Tensor) ([]tensor.Tensor, time.Duration, error) {
+		steps := tensor.Numbers[int32](inputs[0].Data)
+		slices.Reverse(steps)
+		inputs[0].Data = tensor.Data(steps)
+		return echo(inputs)
+	})
+	r.wantInfer(t, "[1,2,3]", `{"y":[3,2,1]}`, "--rows=2")
+}
+
 func countingRows(n int) string {
 	var text strings.Builder
 	for i := range n {
@@ -229,6 +241,36 @@ func TestInferSendsInParallelAndAnswersInOrder(t *testing.T) {
 		t.Errorf("got %.60q and %v from %d requests, want the rows in order from 34", got, err, arrived.Load())
 	}
 	wantText(t, string(<-drawn), "1000/1000")
+}
+
+func TestInferHoldsNeitherALargeFileNorItsAnswersInMemory(t *testing.T) {
+	const rows, width, fileBytes = 1024, 4096, 16 << 20
+	r := startModel(t, echoing(tensor.Int32, 8, width), echo)
+	values := make([]int32, rows*width)
+	for i := range rows {
+		values[i*width] = int32(i)
+	}
+	t.Chdir(t.TempDir())
+	saveFile(t, "x.npy", npyOf(t, tensor.Int32, values, rows, width))
+
+	var parts atomic.Int32
+	var grownMiB float64
+	before := liveMiB()
+	addr := r.spy(t, func(http.ResponseWriter, *http.Request) bool {
+		if parts.Add(1) == rows/8 {
+			grownMiB = liveMiB() - before
+		}
+		return false
+	})
+	if _, err := runInfer(t.Context(), t, addr, "", io.Discard, "x.npy", "-o", "y.npy", "--rows=8", "--parallel=1"); err != nil {
+		t.Fatal(err)
+	}
+	if parts.Load() != rows/8 || grownMiB > fileBytes>>20/2 {
+		t.Errorf("by part %d the heap had grown by %.1f MiB", parts.Load(), grownMiB)
+	}
+	if got, err := os.ReadFile("y.npy"); err != nil || string(got) != npyOf(t, tensor.Int32, values, rows, width) {
+		t.Errorf("the answers differ from the rows (%v)", err)
+	}
 }
 
 func TestInferWaitsAsLongAsAFullQueueAsks(t *testing.T) {

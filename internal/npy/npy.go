@@ -135,15 +135,32 @@ func Read(r io.Reader) (tensor.Tensor, error) {
 	return tensor.Tensor{Datatype: h.Datatype, Shape: h.Shape, Data: data}, err
 }
 
+// Parse is like [Read]. The tensor refers to file, unless the array was saved
+// transposed or big-endian.
+func Parse(file []byte) (tensor.Tensor, error) {
+	r := bytes.NewReader(file)
+	h, err := ReadHeader(r)
+	if err != nil {
+		return tensor.Tensor{}, err
+	}
+	data, err := h.arrange(file[len(file)-r.Len():])
+	return tensor.Tensor{Datatype: h.Datatype, Shape: h.Shape, Data: data}, err
+}
+
 func (h Header) readAll(r io.Reader) ([]byte, error) {
 	data, err := io.ReadAll(r)
-	if err == nil {
-		err = h.CheckLength(int64(len(data)))
-	}
 	if err != nil {
 		return nil, err
 	}
+	return h.arrange(data)
+}
+
+func (h Header) arrange(data []byte) ([]byte, error) {
+	if err := h.CheckLength(int64(len(data))); err != nil {
+		return nil, err
+	}
 	if h.bigEndian {
+		data = slices.Clone(data)
 		for element := range slices.Chunk(data, h.Datatype.Size()) {
 			slices.Reverse(element)
 		}

@@ -59,6 +59,7 @@ func (g *gateway) metadata(ctx context.Context, name, version string) (kserve.Mo
 	}
 	return kserve.ModelMetadata{
 		Name: m.Name(), Versions: []string{modelVersion}, Platform: "caravan_" + d.Engine, Inputs: whole(d.Inputs), Outputs: whole(d.Outputs),
+		Unbatched: d.Unbatched,
 	}, nil
 }
 

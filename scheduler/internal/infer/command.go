@@ -109,7 +109,9 @@ func (o *options) run(cmd *cobra.Command, name string, args []string) error {
 	if len(model.Inputs) == 0 {
 		return fmt.Errorf("model %q takes no tensors", name)
 	}
-	in := inputs{options: o, model: model, stdin: cmd.InOrStdin()}
+	var memory mappings
+	defer memory.close()
+	in := inputs{options: o, model: model, stdin: cmd.InOrStdin(), memory: &memory}
 	if err := in.read(cmd.Context(), args); err != nil {
 		return err
 	}
@@ -120,12 +122,12 @@ func (o *options) run(cmd *cobra.Command, name string, args []string) error {
 		return err
 	}
 
-	s := sender{client: client, path: path + "/infer", options: o, request: in.request}
+	s := sender{client: client, path: path + "/infer", options: o, model: model, request: in.request, memory: &memory}
 	if isTerminal(cmd.ErrOrStderr()) {
 		s.progress = cmd.ErrOrStderr()
 	}
 	s.request.Outputs, s.request.BinaryOutput = out.wanted(), true
-	response, err := s.sendAll(cmd.Context(), hasRows(model))
+	response, err := s.sendAll(cmd.Context())
 	if err != nil {
 		return err
 	}

@@ -11,14 +11,11 @@ import (
 	"github.com/nomad-caravan/caravan/scheduler/internal/kserve"
 )
 
-// hasRows reports whether a request to the model can be cut into smaller ones.
-func hasRows(model kserve.ModelMetadata) bool {
-	return !slices.ContainsFunc(slices.Concat(model.Inputs, model.Outputs), func(s spec) bool { return !startsWithRows(s.Shape) })
-}
-
 func startsWithRows(s tensor.Shape) bool { return len(s) > 0 && s[0] == tensor.Varies }
 
-// fit gives a tensor the model's datatype and shape, where that changes no meaning.
+// fit gives a tensor the model's shape, where that changes no meaning, and checks
+// that [convert] can give it the datatype. That waits until a part is sent, to
+// spare a copy of the whole.
 func fit(t tensor.Tensor, s spec) (tensor.Tensor, error) {
 	if t.Rows() == 0 {
 		return t, errors.New("it has no rows")
@@ -27,8 +24,15 @@ func fit(t tensor.Tensor, s spec) (tensor.Tensor, error) {
 	if !ok {
 		return t, fmt.Errorf("got shape %v, want %v", t.Shape, s.Shape)
 	}
-	data, err := convert(t, s.Datatype)
-	return tensor.Tensor{Name: t.Name, Datatype: s.Datatype, Shape: shape, Data: data}, err
+	t.Shape = shape
+	var scratch []byte
+	for i, rest := 0, t.Data; len(rest) > 0 && t.Datatype != s.Datatype; i++ {
+		var err error
+		if scratch, rest, err = convertElement(scratch[:0], t.Datatype, s.Datatype, rest); err != nil {
+			return t, fmt.Errorf("element %d: %w", i, err)
+		}
+	}
+	return t, nil
 }
 
 // fitShape accepts a lone row, and rows that are flat. It never regroups a row's
@@ -78,26 +82,32 @@ func unflatten(n int64, want tensor.Shape) (tensor.Shape, bool) {
 	return shape, free >= 0 || n == int64(fixed)
 }
 
-// convert goes by way of text, which checks each value as the gateway would.
-func convert(t tensor.Tensor, to tensor.Datatype) (data []byte, err error) {
+// convert takes a tensor that has passed [fit].
+func convert(t tensor.Tensor, to tensor.Datatype) tensor.Tensor {
 	if t.Datatype == to {
-		return t.Data, nil
+		return t
 	}
-	var text []byte
-	for i, rest := 0, t.Data; len(rest) > 0; i++ {
-		// NumPy's default to most models' type is worth a short cut.
-		if t.Datatype == tensor.FP64 && to == tensor.FP32 {
-			if f := math.Float64frombits(binary.LittleEndian.Uint64(rest)); math.Abs(f) <= math.MaxFloat32 {
-				data, rest = binary.LittleEndian.AppendUint32(data, math.Float32bits(float32(f))), rest[8:]
-				continue
-			}
-		}
-		if text, rest, err = kserve.FormatElement(text[:0], t.Datatype, rest); err == nil {
-			data, err = kserve.AppendElement(data, to, text)
-		}
-		if err != nil {
-			return nil, fmt.Errorf("element %d: %w", i, err)
+	elements, _ := t.Shape.Elements()
+	data := make([]byte, 0, elements*to.Size())
+	for rest := t.Data; len(rest) > 0; {
+		data, rest, _ = convertElement(data, t.Datatype, to, rest)
+	}
+	t.Datatype, t.Data = to, data
+	return t
+}
+
+// convertElement adds the first element of data to out. It goes by way of text,
+// which checks the value as the gateway would.
+func convertElement(out []byte, from, to tensor.Datatype, data []byte) (longer, rest []byte, err error) {
+	// NumPy's default to most models' type is worth a short cut.
+	if from == tensor.FP64 && to == tensor.FP32 {
+		if f := math.Float64frombits(binary.LittleEndian.Uint64(data)); math.Abs(f) <= math.MaxFloat32 {
+			return binary.LittleEndian.AppendUint32(out, math.Float32bits(float32(f))), data[8:], nil
 		}
 	}
-	return data, nil
+	text, rest, err := kserve.FormatElement(nil, from, data)
+	if err == nil {
+		out, err = kserve.AppendElement(out, to, text)
+	}
+	return out, rest, err
 }

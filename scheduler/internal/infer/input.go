@@ -49,9 +49,11 @@ func cutName(arg string, specs []spec) (meant []spec, rest string, named bool) {
 // inputs gathers one request from the command line's files.
 type inputs struct {
 	*options
-	model kserve.ModelMetadata
-	stdin io.Reader
+	model  kserve.ModelMetadata
+	stdin  io.Reader
+	memory *mappings
 
+	// request has the model's shapes, but the files' datatypes.
 	request kserve.Request
 	// isV2 means that it came as a whole KServe request, and is answered in kind.
 	isV2  bool
@@ -84,7 +86,7 @@ func (in *inputs) read(ctx context.Context, args []string) error {
 	}
 	first := in.request.Inputs[0]
 	for _, t := range in.request.Inputs {
-		if hasRows(in.model) && t.Rows() != first.Rows() {
+		if !in.model.Unbatched && t.Rows() != first.Rows() {
 			return fmt.Errorf("input %q has %d rows, but %q has %d", t.Name, t.Rows(), first.Name, first.Rows())
 		}
 	}
@@ -119,7 +121,7 @@ func (in *inputs) load(ctx context.Context, source string) (label string, data [
 	switch name, _, looksNamed := strings.Cut(source, "="); {
 	case err == nil:
 		in.files = append(in.files, info)
-		data, err = os.ReadFile(source)
+		data, err = in.memory.readFile(source, info)
 	case looksLikeJSON([]byte(source)):
 		return "the JSON argument", []byte(source), nil
 	case looksNamed:
@@ -156,7 +158,7 @@ func (in *inputs) decode(extension string, data []byte, specs []spec) ([]tensor.
 		if err != nil {
 			return nil, err
 		}
-		t, err := npy.Read(bytes.NewReader(data))
+		t, err := npy.Parse(data)
 		t.Name = s.Name
 		return []tensor.Tensor{t}, err
 	}

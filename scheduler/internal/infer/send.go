@@ -6,12 +6,15 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"iter"
 	"math/rand/v2"
 	"net/http"
+	"slices"
 	"time"
 
 	"github.com/schollz/progressbar/v3"
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/nomad-caravan/caravan/internal/tensor"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
@@ -21,6 +24,8 @@ import (
 const (
 	// partBytes keeps requests of large rows well within a gateway's limit and its queue.
 	partBytes = 4 << 20
+	// mostAhead, times --parallel, bounds the answers that wait for an earlier part's.
+	mostAhead = 4
 	// patience is how long a request waits for room in a full queue, without --timeout.
 	patience = 10 * time.Minute
 	// grace lets the scheduler report a passed deadline, with its reason, before we hang up.
@@ -31,39 +36,70 @@ type sender struct {
 	*options
 	client   *api.Client
 	path     string
+	model    kserve.ModelMetadata
 	request  kserve.Request
+	memory   *mappings
 	progress io.Writer // nil for no bar
 }
 
-// sendAll stops at the first part that fails.
-func (s *sender) sendAll(ctx context.Context, divisible bool) (kserve.Response, error) {
-	if !divisible || s.rows == 0 {
-		return s.send(ctx, s.request.Inputs)
+func (s *sender) sendAll(ctx context.Context) (kserve.Response, error) {
+	inputs := s.request.Inputs
+	rowBytes := 0
+	for _, t := range inputs {
+		elements, _ := t.Shape.Elements()
+		rowBytes += max(len(t.Data), elements*s.datatype(t).Size()) / t.Rows()
 	}
-	parts := divide(s.request.Inputs, s.rows)
-	if len(parts) == 1 {
-		return s.send(ctx, parts[0])
+	rows := max(1, min(s.rows, partBytes/max(1, rowBytes)))
+	if s.model.Unbatched || s.rows == 0 || inputs[0].Rows() <= rows {
+		return s.send(ctx, inputs)
 	}
+
+	var answers spool
+	defer answers.close()
+	if err := s.sendParts(ctx, rows, answers.add); err != nil {
+		return kserve.Response{}, err
+	}
+	return answers.whole(s.memory)
+}
+
+// sendParts gives keep the answers in order. It stops at the first part that fails.
+func (s *sender) sendParts(ctx context.Context, rows int, keep func(kserve.Response) error) error {
 	bar := s.newBar(s.request.Inputs[0].Rows())
-	responses := make([]kserve.Response, len(parts))
 	group, groupCtx := errgroup.WithContext(ctx)
-	group.SetLimit(s.parallel)
-	for i, first := 0, 1; i < len(parts) && groupCtx.Err() == nil; i++ {
-		from, rows := first, parts[i][0].Rows()
-		first += rows
-		group.Go(func() (err error) {
-			if responses[i], err = s.send(groupCtx, parts[i]); err != nil {
-				return fmt.Errorf("rows %d to %d: %w", from, from+rows-1, err)
+	group.SetLimit(mostAhead * s.parallel)
+	sending := semaphore.NewWeighted(int64(s.parallel))
+	previous := make(chan struct{})
+	close(previous)
+	for first, part := range divide(s.request.Inputs, rows) {
+		if sending.Acquire(groupCtx, 1) != nil {
+			break
+		}
+		turn, kept := previous, make(chan struct{})
+		previous = kept
+		group.Go(func() error {
+			response, err := s.send(groupCtx, part)
+			if err == nil {
+				sending.Release(1)
+				_ = bar.Add(part[0].Rows()) // a bar that cannot be drawn is no reason to stop
+				select {
+				case <-turn:
+					err = keep(response)
+				case <-groupCtx.Done():
+					return nil
+				}
 			}
-			_ = bar.Add(rows) // a bar that cannot be drawn is no reason to stop
+			if err != nil {
+				return fmt.Errorf("rows %d to %d: %w", first+1, first+part[0].Rows(), err)
+			}
+			close(kept)
 			return nil
 		})
 	}
-	if err := group.Wait(); err != nil || ctx.Err() != nil {
+	err := group.Wait()
+	if err = cmp.Or(context.Cause(ctx), err); err != nil {
 		_ = bar.Exit()
-		return kserve.Response{}, cmp.Or(context.Cause(ctx), err)
 	}
-	return join(responses)
+	return err
 }
 
 func (s *sender) newBar(rows int) *progressbar.ProgressBar {
@@ -80,41 +116,35 @@ func (s *sender) newBar(rows int) *progressbar.ProgressBar {
 		progressbar.OptionOnCompletion(func() { fmt.Fprintln(s.progress) }))
 }
 
-func divide(inputs []tensor.Tensor, maxRows int) (parts [][]tensor.Tensor) {
-	rowBytes := max(1, tensor.TotalBytes(inputs)/inputs[0].Rows())
-	rows := max(1, min(maxRows, partBytes/rowBytes))
-	for inputs[0].Rows() > rows {
-		head, tail := make([]tensor.Tensor, len(inputs)), make([]tensor.Tensor, len(inputs))
-		for i, t := range inputs {
-			head[i], tail[i] = t.Cut(rows)
+// divide yields parts of at most that many rows, each after the index of its first.
+func divide(inputs []tensor.Tensor, rows int) iter.Seq2[int, []tensor.Tensor] {
+	return func(yield func(int, []tensor.Tensor) bool) {
+		first, rest := 0, slices.Clone(inputs)
+		for ; rest[0].Rows() > rows; first += rows {
+			part := make([]tensor.Tensor, len(rest))
+			for i, t := range rest {
+				part[i], rest[i] = t.Cut(rows)
+			}
+			if !yield(first, part) {
+				return
+			}
 		}
-		parts, inputs = append(parts, head), tail
+		yield(first, rest)
 	}
-	return append(parts, inputs)
 }
 
-func join(responses []kserve.Response) (whole kserve.Response, err error) {
-	whole = responses[0]
-	for i, first := range whole.Outputs {
-		var parts []tensor.Tensor
-		for _, r := range responses {
-			j := tensor.Index(r.Outputs, first.Name)
-			if j < 0 {
-				return whole, fmt.Errorf("a reply lacks output %q", first.Name)
-			}
-			parts = append(parts, r.Outputs[j])
-		}
-		if whole.Outputs[i], err = tensor.Join(parts); err != nil {
-			return whole, fmt.Errorf("output %q: %w; --rows 0 sends all rows in one request", first.Name, err)
-		}
-	}
-	return whole, nil
+// datatype is the one that the model takes for an input.
+func (s *sender) datatype(t tensor.Tensor) tensor.Datatype {
+	return s.model.Inputs[find(s.model.Inputs, t.Name)].Datatype
 }
 
 // send makes one request, again after each wait that a full queue asks for.
 func (s *sender) send(ctx context.Context, inputs []tensor.Tensor) (kserve.Response, error) {
 	request := s.request
-	request.Inputs = inputs
+	request.Inputs = make([]tensor.Tensor, len(inputs))
+	for i, t := range inputs {
+		request.Inputs[i] = convert(t, s.datatype(t))
+	}
 	body, err := kserve.EncodeRequest(request, true)
 	if err != nil {
 		return kserve.Response{}, err

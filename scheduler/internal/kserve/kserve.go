@@ -79,6 +79,9 @@ type ModelMetadata struct {
 	Platform string           `json:"platform"`
 	Inputs   []TensorMetadata `json:"inputs"`
 	Outputs  []TensorMetadata `json:"outputs"`
+	// Unbatched is Caravan's own, and says that no dimension counts rows. Shapes
+	// cannot show that when the first dimension varies, as time does.
+	Unbatched bool `json:"unbatched,omitempty"`
 }
 
 // TensorMetadata has a tensor's whole shape: the first dimension is -1, for the
