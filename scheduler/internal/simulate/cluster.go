@@ -31,9 +31,10 @@ func readCluster(path string) (cluster, error) {
 	// Equal strings that share their bytes compare at once.
 	models := map[string]string{}
 	err = readTable(path, text, []string{"sn", "cpu_milli", "memory_mib", "gpu"}, func(r *row) {
-		n := place.Node{ID: fmt.Sprint(len(c.nodes)), CPU: r.number("cpu_milli", maxNumber), Memory: r.number("memory_mib", maxNumber)}
+		n := place.Node{ID: fmt.Sprint(len(c.nodes)), Name: r.text("sn")}
+		n.CPU, n.Memory = r.number("cpu_milli", maxNumber), r.number("memory_mib", maxNumber)
 		n.FreeCPU, n.FreeMemory = n.CPU, n.Memory
-		if r.text("sn") == "" {
+		if n.Name == "" {
 			r.fail("sn: got nothing, want the node's name")
 		}
 		model := strings.ToUpper(r.text("model"))

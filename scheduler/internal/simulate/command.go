@@ -63,16 +63,15 @@ func (c *common) find(among policy.Pipelines) (*pipeline.Pipeline, error) {
 
 func (c *common) placement() *cobra.Command {
 	var nodes, pods string
-	var demand float64
-	var seed uint64
+	var e experiment
 	cmd := &cobra.Command{
 		Use: "placement --nodes CSV --pods CSV", Short: "Show how full a cluster would get", Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			const most = 100
-			if cmd.Flags().Changed("demand") && !(demand > 0 && demand <= most) {
-				return fmt.Errorf("--demand: got %v, want a multiple of the capacity, above 0 and at most %d; 1.3 is 130%%", demand, most)
+			if cmd.Flags().Changed("demand") && !(e.demand > 0 && e.demand <= most) {
+				return fmt.Errorf("--demand: got %v, want a multiple of the capacity, above 0 and at most %d; 1.3 is 130%%", e.demand, most)
 			}
-			result, err := c.place(cmd, nodes, pods, demand, seed)
+			result, err := c.place(cmd, nodes, pods, e)
 			if err != nil {
 				return err
 			}
@@ -81,19 +80,18 @@ func (c *common) placement() *cobra.Command {
 	}
 	cmd.Flags().StringVar(&nodes, "nodes", "", "a `CSV` file with the columns sn, cpu_milli, memory_mib, gpu and model")
 	cmd.Flags().StringVar(&pods, "pods", "", "a `CSV` file with the columns cpu_milli, memory_mib, num_gpu and gpu_milli")
-	cmd.Flags().Float64Var(&demand, "demand", 0, "repeat or drop pods until they ask for this `MULTIPLE` of the GPUs (default: the list as it is)")
-	cmd.Flags().Uint64Var(&seed, "seed", 42, "the `N` that shuffles the nodes and the pods")
+	cmd.Flags().Float64Var(&e.demand, "demand", 0, "repeat or drop pods until they ask for this `MULTIPLE` of the GPUs (default: the list as it is)")
+	cmd.Flags().Uint64Var(&e.seed, "seed", 42, "the `N` that shuffles the nodes and the pods")
 	_, _ = cmd.MarkFlagRequired("nodes"), cmd.MarkFlagRequired("pods") // It fails only for an unknown flag.
 	return cmd
 }
 
-func (c *common) place(cmd *cobra.Command, nodesPath, podsPath string, demand float64, seed uint64) (placed, error) {
+func (c *common) place(cmd *cobra.Command, nodesPath, podsPath string, e experiment) (placed, error) {
 	settings, err := c.load(c.config)
 	if err != nil {
 		return placed{}, err
 	}
-	p, err := c.find(settings.Pipelines.Placement)
-	if err != nil {
+	if e.pipeline, err = c.find(settings.Pipelines.Placement); err != nil {
 		return placed{}, err
 	}
 	nodes, err := readCluster(nodesPath)
@@ -104,7 +102,8 @@ func (c *common) place(cmd *cobra.Command, nodesPath, podsPath string, demand fl
 	if err != nil {
 		return placed{}, err
 	}
-	result, err := fill(cmd.Context(), nodes, pods, demand, seed, p)
+	e.monitor = warner(cmd.ErrOrStderr())
+	result, err := e.fill(cmd.Context(), nodes, pods)
 	result.Policy = c.policy
 	return result, err
 }
@@ -182,7 +181,7 @@ func (c *common) route(cmd *cobra.Command, path string, f fleet) (routed, error)
 	if err != nil {
 		return routed{}, err
 	}
-	result, err := play(cmd.Context(), calls, f, settings.Limits, model.Routing{Pipeline: p, Delay: settings.Delay})
+	result, err := play(cmd.Context(), calls, f, settings.Limits, model.Routing{Pipeline: p, Delay: settings.Delay, Monitor: warner(cmd.ErrOrStderr())})
 	result.Policy = c.policy
 	return result, err
 }

@@ -4,12 +4,14 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"time"
 
 	"github.com/nomad-caravan/caravan/scheduler/internal/delay"
 	"github.com/nomad-caravan/caravan/scheduler/internal/place"
+	"github.com/nomad-caravan/caravan/scheduler/internal/policy"
 	"github.com/nomad-caravan/caravan/scheduler/pipeline"
 )
 
@@ -33,27 +35,39 @@ type placed struct {
 	IdleGPUs int `json:"idle_gpus"`
 }
 
+// experiment is how a cluster is filled.
+type experiment struct {
+	pipeline *pipeline.Pipeline
+	// demand is a multiple of the capacity, or 0 for the list as it is.
+	demand  float64
+	seed    uint64
+	monitor func(*pipeline.Decision)
+}
+
 // fill runs the experiment of Weng et al.: pods arrive in random order and never
 // leave, and one that fits nowhere is dropped. The policy is told the list's mix.
-// A demand of 0 stands for the list as it is.
-func fill(ctx context.Context, c cluster, list []place.Demand, demand float64, seed uint64, policy *pipeline.Pipeline) (placed, error) {
-	random := rand.New(rand.NewPCG(seed, 0))
+func (e experiment) fill(ctx context.Context, c cluster, list []place.Demand) (placed, error) {
+	random := rand.New(rand.NewPCG(e.seed, 0))
 	nodes := c.shuffled(random)
-	pods, asked, err := c.arrivals(list, demand, random)
+	pods, asked, err := c.arrivals(list, e.demand, random)
 	if err != nil {
 		return placed{}, err
 	}
-	placer := place.Placer{Mix: mixOf(list)}
+	placer := place.Placer{Mix: mixOf(list), Monitor: e.monitor}
 	capacity, allocated := float64(c.capacity()), 0
-	result := placed{Seed: seed, Nodes: len(nodes), GPUs: c.cards(), Pods: len(pods), Demand: 100 * asked / capacity}
-	nextTwin := hideTwins(nodes)
+	result := placed{Seed: e.seed, Nodes: len(nodes), GPUs: c.cards(), Pods: len(pods), Demand: 100 * asked / capacity}
+	var nextTwin map[int]int
+	// The steps of a config may tell twins apart, by their names.
+	if slices.Contains(slices.Collect(maps.Values(policy.Builtin().Placement)), e.pipeline) {
+		nextTwin = hideTwins(nodes)
+	}
 	// Nothing leaves, so what has found no room never will.
 	full := map[place.Demand]bool{}
 	for _, pod := range pods {
 		if full[pod] {
 			continue
 		}
-		choice, err := placer.Choose(time.Time{}, place.Request{Demand: pod, Pipeline: policy}, nodes)
+		choice, err := placer.Choose(time.Time{}, place.Request{Demand: pod, Pipeline: e.pipeline}, nodes)
 		if err != nil || ctx.Err() != nil {
 			return placed{}, cmp.Or(err, ctx.Err())
 		}

@@ -34,7 +34,7 @@ func openB(tb testing.TB, list string) (cluster, []place.Demand) {
 func mean(t *testing.T, c cluster, pods []place.Demand, name string, seeds int) (percent float64) {
 	t.Helper()
 	for seed := range uint64(seeds) {
-		result, err := fill(t.Context(), c, pods, 1.3, 42+seed, policy.Builtin().Placement[name])
+		result, err := experiment{pipeline: policy.Builtin().Placement[name], demand: 1.3, seed: 42 + seed}.fill(t.Context(), c, pods)
 		if err != nil {
 			t.Fatal(err)
 		}

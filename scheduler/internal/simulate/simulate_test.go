@@ -11,12 +11,15 @@ import (
 	"testing"
 	"time"
 
+	"github.com/hashicorp/hcl/v2"
+	"github.com/hashicorp/hcl/v2/hclsyntax"
 	"golang.org/x/text/encoding/unicode"
 
 	"github.com/nomad-caravan/caravan/internal/testenv"
 	"github.com/nomad-caravan/caravan/scheduler/internal/delay"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 	"github.com/nomad-caravan/caravan/scheduler/internal/policy"
+	"github.com/nomad-caravan/caravan/scheduler/pipeline"
 )
 
 const (
@@ -33,15 +36,23 @@ func file(t *testing.T, text string) string {
 	return path
 }
 
+var broken = pipeline.Definition{Name: "broken", Role: pipeline.Weigher, New: func(func(any) error) (pipeline.Step, error) {
+	return func(*pipeline.Call) error { panic("oops") }, nil
+}}
+
 func simulate(t *testing.T, args ...string) (string, error) {
-	cmd := Command(func(string) (Settings, error) {
+	cmd := Command(func(config string) (Settings, error) { // Here --config is the text itself.
+		parsed, _ := hclsyntax.ParseConfig([]byte(config), "config", hcl.InitialPos)
+		content, _ := parsed.Body.Content(&hcl.BodySchema{Blocks: []hcl.BlockHeaderSchema{policy.Block}})
+		pipelines, err := policy.Decode(content.Blocks, []pipeline.Definition{broken})
 		return Settings{
-			Pipelines: policy.Builtin(), Limits: model.Limits{MaxRequests: 1024, MaxBytes: 1},
+			Pipelines: pipelines, Limits: model.Limits{MaxRequests: 1024, MaxBytes: 1},
 			Delay: delay.Limits{Attempts: delay.DefaultAttempts, MaxWait: 2 * time.Second},
-		}, nil
+		}, err
 	})
 	var out bytes.Buffer
 	cmd.SetOut(&out)
+	cmd.SetErr(&out)
 	cmd.SetArgs(args)
 	cmd.SilenceErrors, cmd.SilenceUsage = true, true
 	err := cmd.ExecuteContext(t.Context())
@@ -104,6 +115,68 @@ func TestFilesReadTheSameAsSpreadsheetsSaveThem(t *testing.T) {
 	}
 }
 
+func azure(times ...string) string {
+	return "TIMESTAMP,ContextTokens,GeneratedTokens\n" + strings.Join(times, ",10,1\n") + ",10,1\n"
+}
+
+func TestTracesReadTheSameHoweverTheirTimesAreWritten(t *testing.T) {
+	for _, text := range []string{
+		azure("2023-11-16 23:59:59.5", "2023-11-17 00:00:01"),
+		azure("16/11/2023 23:59:59.5", "17/11/2023 00:00:01"),
+		azure("11/16/2023 11:59:59.5 PM", "11/17/2023 12:00:01 AM"),
+		azure("01/02/2024 10:00:01", "01/02/2024 9:59:59.5"),
+		`{"timestamp":0.0,"input_length":10.0,"output_length":1.0}` + "\n" + `{"timestamp":1500,"input_length":10,"output_length":1}`,
+	} {
+		if calls, err := readTrace(file(t, text)); fmt.Sprint(calls) != "[{0 10 1 []} {1500000000 10 1 []}]" {
+			t.Errorf("got %v, %v from %s", calls, err, text)
+		}
+	}
+}
+
+const twinsCSV = "sn,cpu_milli,memory_mib,gpu\na,8000,8192,2\nb,8000,8192,2\nc,8000,8192,2\nd,8000,8192,2\ne,4000,8192,4\n"
+
+func TestAStepOfAConfigCanTellTwinsApart(t *testing.T) {
+	for _, name := range []string{"a", "b", "c", "d"} {
+		config := fmt.Sprintf("pipeline \"placement\" \"default\" {\nfilter \"label\" {\nkey = \"node\"\nvalues = [%q]\n}\n}", name)
+		out, err := simulate(t, placing(t, twinsCSV, "cpu_milli,memory_mib,num_gpu,gpu_milli\n1,1,2,1000\n", "--config", config)...)
+		if !strings.Contains(out, "1 of 1") {
+			t.Errorf("%s: got %s, %v", name, out, err)
+		}
+	}
+}
+
+func TestHidingTwinsChangesNoResult(t *testing.T) {
+	const pods = "cpu_milli,memory_mib,num_gpu,gpu_milli\n900,512,1,300\n1500,512,1,450\n3000,2048,1,1000\n4000,1024,2,1000\n1000,512,0,0\n"
+	for name, step := range map[string]string{policy.Default: "pack", "best_fit": "best_fit", "fgd": "fgd", "spread": "emptiest", "round_robin": "round_robin"} {
+		for seed := range 10 {
+			args := placing(t, twinsCSV, pods, "--policy", name, "--demand", "1.3", "--seed", fmt.Sprint(seed))
+			hidden, _ := simulate(t, args...)
+			shown, err := simulate(t, append(args, "--config", fmt.Sprintf("pipeline \"placement\" %q {\nweigher %q {}\n}", name, step))...)
+			if hidden != shown || err != nil {
+				t.Errorf("got\n%s, and with every node weighed\n%s%v", hidden, shown, err)
+			}
+		}
+	}
+}
+
+func TestAStepThatWouldMisleadIsWarnedOfOnce(t *testing.T) {
+	for purpose, args := range map[string][]string{
+		"placement": placing(t, nodesCSV, podsCSV),
+		"routing":   {"routing", "--replicas", "2", "--trace", file(t, azure("2023-11-16 10:00:00", "2023-11-16 10:00:01"))},
+	} {
+		steps := map[string]string{`weigher "broken" {}`: `warning: weigher "broken" failed: panic: oops`}
+		if purpose == "placement" {
+			steps[`filter "limit" { figure = "utilization" }`] = `warning: filter "limit" left no candidate: utilization is unknown`
+		}
+		for step, want := range steps {
+			out, err := simulate(t, append(args, "--config", fmt.Sprintf("pipeline %q \"default\" {\n%s\n}", purpose, step))...)
+			if strings.Count(out, want) != 1 {
+				t.Errorf("%s: got %s, %v", purpose, out, err)
+			}
+		}
+	}
+}
+
 func TestMistakesAreNamed(t *testing.T) {
 	edit := func(text, old, with string) string { return strings.Replace(text, old, with, 1) }
 	routing := func(trace string, more ...string) []string {
@@ -119,7 +192,10 @@ func TestMistakesAreNamed(t *testing.T) {
 		"--demand: got 130":                  placing(t, nodesCSV, podsCSV, "--demand", "130"),
 		`--policy: got pipeline "worst"`:     placing(t, nodesCSV, podsCSV, "--policy", "worst"),
 		"--slow: got 3":                      routing("", "--slow", "3"),
-		"file:2: timestamp: got":             routing("TIMESTAMP,ContextTokens,GeneratedTokens\n01/02/2024 10:00:00,1,1"),
+		"the day or the month first":         routing(azure("01/02/2024 10:00:00", "02/02/2024 10:00:00")),
+		`file:3: TIMESTAMP: got "17:04.0"`:   routing(azure("16/11/2023 10:00:00", "17:04.0")),
+		"file: the file is empty":            routing("\n"),
+		"want whole numbers of tokens":       routing(`{"timestamp":1,"input_length":2.5,"output_length":1}`),
 		"file:2: want a timestamp in milli":  routing("\n" + `{"timestamp":1,"input_length":2}`),
 	} {
 		if _, err := simulate(t, args...); !strings.Contains(fmt.Sprint(err), want) {
