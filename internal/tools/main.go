@@ -50,8 +50,10 @@ var catalog = map[string]tool{
 		file{"lib/libgcc_s.so.1", "lib/libgcc_s.so.1"},
 		file{"lib/libonnxruntime.so", "lib/libonnxruntime.so"},
 	)),
-	"bin/python":         optional(python("python", "numpy")),
-	"bin/python-interop": {sources: []source{python("python-interop", "--requirement", "e2e/interop/requirements.txt")}},
+	// Every CPU build for x86 brings MKL, and 900 MB with it. The program finds its libraries in ../lib, so it stays among them.
+	"env/llama.cpp/bin/llama-server": {sources: []source{condaForge("llama.cpp", []string{"llama.cpp=9222=cpu*"})}},
+	"bin/python":                     optional(python("python", "numpy")),
+	"bin/python-interop":             {sources: []source{python("python-interop", "--requirement", "e2e/interop/requirements.txt")}},
 }
 
 var cudaTarget = map[string]string{"amd64": "targets/x86_64-linux", "arm64": "targets/sbsa-linux"}[runtime.GOARCH]
