@@ -8,12 +8,13 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/nomad-caravan/caravan/driver/internal/taskconfig"
 	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
 	"github.com/nomad-caravan/caravan/internal/reservation"
 )
 
 // environment returns the variables of every process of a task.
-func environment(task *pb.TaskConfig, v view, gpus reservation.GPUs) []string {
+func environment(task *pb.TaskConfig, config taskconfig.Config, v view, gpus reservation.GPUs) []string {
 	env := map[string]string{
 		"PATH":   "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
 		"HOME":   filepath.Join(v.Dir, "local"),
@@ -29,8 +30,11 @@ func environment(task *pb.TaskConfig, v view, gpus reservation.GPUs) []string {
 	// Empty hides every card from a task that holds none.
 	env["CUDA_VISIBLE_DEVICES"] = strings.Join(gpus.UUIDs, ",")
 	// Lazy loading and blocking launches would each wait for the resident kernel for ever.
-	env["CUDA_MODULE_LOADING"] = "EAGER"
-	delete(env, "CUDA_LAUNCH_BLOCKING")
+	// A server has none, and would pay in memory for every kernel of its libraries.
+	if config.Server == nil {
+		env["CUDA_MODULE_LOADING"] = "EAGER"
+		delete(env, "CUDA_LAUNCH_BLOCKING")
+	}
 
 	var list []string
 	for _, name := range slices.Sorted(maps.Keys(env)) {

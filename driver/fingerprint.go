@@ -43,7 +43,7 @@ func (p *plugin) fingerprint() *pb.DriverFingerprint {
 	}
 
 	// A kernel that is already built needs no compiler.
-	tools, backends, engines := p.config.tools(), []string{"cpu"}, []string{"kernel"}
+	tools, backends, engines := p.config.tools(), []string{"cpu"}, []string{"kernel", "server"}
 	found("compiler", tools.Compiler)
 	found("nvrtc", tools.NVRTC)
 	if found("cuda", tools.CUDADriver) {

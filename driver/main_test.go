@@ -61,6 +61,10 @@ func TestMain(m *testing.M) {
 		}
 		os.Exit(0)
 	}
+	if os.Args[0] == standInPath {
+		runStandIn()
+		os.Exit(0)
+	}
 	var err error
 	if dataDir, err = os.MkdirTemp("", "caravan-driver"); err != nil {
 		panic(err)

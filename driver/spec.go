@@ -12,12 +12,10 @@ import (
 	"strings"
 
 	"github.com/nomad-caravan/caravan/driver/internal/cgroup"
-	"github.com/nomad-caravan/caravan/driver/internal/lifecycle"
 	"github.com/nomad-caravan/caravan/driver/internal/sandbox"
 	"github.com/nomad-caravan/caravan/driver/internal/supervisor"
 	"github.com/nomad-caravan/caravan/driver/internal/taskconfig"
 	"github.com/nomad-caravan/caravan/driver/internal/worker"
-	"github.com/nomad-caravan/caravan/internal/nomadplugin"
 	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
 	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/internal/reservation"
@@ -26,10 +24,7 @@ import (
 // spec checks a task, and says all that its supervisor needs. It changes
 // nothing, and its errors are ones that a restart would meet again.
 func (p *plugin) spec(task *pb.TaskConfig, h handle) (supervisor.Spec, error) {
-	config, err := nomadplugin.Decode[taskconfig.Config](task.GetMsgpackDriverConfig())
-	if err == nil {
-		err = config.Validate()
-	}
+	config, err := taskconfig.Decode(task.GetMsgpackDriverConfig())
 	if err != nil {
 		return supervisor.Spec{}, err
 	}
@@ -37,7 +32,7 @@ func (p *plugin) spec(task *pb.TaskConfig, h handle) (supervisor.Spec, error) {
 	view, viewErr := p.view(task, h.Dir, tools)
 	address, addressErr := address(task, config.Port)
 	gpus, gpusErr := reservation.FromEnv(task.GetDeviceEnv())
-	if err := cmp.Or(viewErr, addressErr, gpusErr, checkHooks(config.Hooks, view)); err != nil {
+	if err := cmp.Or(viewErr, addressErr, gpusErr, checkPrograms(config, view)); err != nil {
 		return supervisor.Spec{}, err
 	}
 	return supervisor.Spec{
@@ -52,7 +47,7 @@ func (p *plugin) spec(task *pb.TaskConfig, h handle) (supervisor.Spec, error) {
 			Tools:       tools,
 		},
 		Sandbox:     view.Spec,
-		Env:         append(environment(task, view, gpus), h.Mark),
+		Env:         append(environment(task, config, view, gpus), h.Mark),
 		Address:     address,
 		Logs:        sharedFolder(task),
 		Stdout:      task.GetStdoutPath(),
@@ -78,14 +73,26 @@ func describe(task *pb.TaskConfig, config taskconfig.Config) replica.Description
 	}
 }
 
-// checkHooks refuses at the start what the sandbox would refuse only when the hook is due.
-func checkHooks(hooks []lifecycle.Hook, v view) error {
-	for i, hook := range hooks {
-		program := hook.Command[0]
-		path := sandbox.Absolute(v.Dir, program)
-		if strings.Contains(program, "/") && !v.folders.Hold(path) && !sandbox.SystemFolders.Hold(path) {
-			return fmt.Errorf("hook[%d].command: %q is refused: it is not one of the system's programs, and is %w", i, program, sandbox.ErrOutside)
+// checkPrograms refuses at the start, and with the reason, what the sandbox
+// would refuse only when it is due.
+func checkPrograms(config taskconfig.Config, v view) error {
+	for i, hook := range config.Hooks {
+		if err := v.checkProgram(hook.Command[0]); err != nil {
+			return fmt.Errorf("hook[%d].command: %w", i, err)
 		}
+	}
+	if config.Server != nil {
+		if err := v.checkProgram(config.Server.Command[0]); err != nil {
+			return fmt.Errorf("server.command: %w", err)
+		}
+	}
+	return nil
+}
+
+func (v view) checkProgram(program string) error {
+	path := sandbox.Absolute(v.Dir, program)
+	if strings.Contains(program, "/") && !v.folders.Hold(path) && !sandbox.SystemFolders.Hold(path) {
+		return fmt.Errorf("%q is refused: it is not one of the system's programs, and is %w", program, sandbox.ErrOutside)
 	}
 	return nil
 }

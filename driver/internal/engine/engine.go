@@ -38,20 +38,25 @@ type Host struct {
 	Log      hclog.Logger
 }
 
+// Running is an engine of any kind, once it has loaded.
+type Running interface {
+	Describe() replica.Loaded
+	// Broken is done once the engine can never take more work, and its
+	// [context.Cause] says why. The worker must then exit without calling Close.
+	Broken() context.Context
+	// Close stops the engine and frees what it holds. No work may be in progress.
+	Close() error
+}
+
 // Engine runs batches.
 type Engine interface {
-	Describe() replica.Loaded
+	Running
 	// Run takes inputs that passed [replica.Description.CheckInputs], and returns
 	// the outputs and how long the batch occupied its lane. Up to
 	// [replica.Loaded.Credits] calls run at once. An error fails that batch alone,
 	// unless the engine is broken by then. Nothing can interrupt a batch but the
 	// end of the process.
 	Run(inputs []tensor.Tensor) (outputs []tensor.Tensor, busy time.Duration, err error)
-	// Broken is done once the engine can never run another batch, and its
-	// [context.Cause] says why. The worker must then exit without calling Close.
-	Broken() context.Context
-	// Close stops the engine and frees what it holds. No Run may be in progress.
-	Close() error
 }
 
 // Permanent marks an error from Open that another try would meet again, such as

@@ -7,6 +7,8 @@ import (
 	"path/filepath"
 	"runtime"
 	"slices"
+
+	"github.com/nomad-caravan/caravan/internal/nvml"
 )
 
 // Tools are the paths of the programs and libraries that engines need. One
@@ -17,6 +19,9 @@ type Tools struct {
 	CUDADriver  string `json:"cuda_driver,omitempty"`
 	ONNXRuntime string `json:"onnxruntime,omitempty"`
 }
+
+// NVML returns the path of NVIDIA's management library, which comes with the CUDA driver.
+func (t Tools) NVML() string { return filepath.Join(filepath.Dir(t.CUDADriver), nvml.DefaultLibrary) }
 
 // FindTools fills in what is not configured from this process's PATH and
 // LD_LIBRARY_PATH, and then from the system's folders. It loads nothing.

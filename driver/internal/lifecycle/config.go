@@ -11,8 +11,9 @@ import (
 type Config struct {
 	// ReadyTimeout bounds compiling, loading and warming up.
 	ReadyTimeout time.Duration `config:"ready_timeout" default:"10m"`
-	// HangTimeout bounds one batch, and the silence of a worker.
-	HangTimeout time.Duration `config:"hang_timeout" default:"30s"`
+	// HangTimeout bounds one batch, a server's time without progress, and the
+	// silence of a worker. Its default depends on the engine, so taskconfig sets it.
+	HangTimeout time.Duration
 	// RestartDelays has one entry for each restart in place that may follow the
 	// last served batch. Nil, unlike empty, means the default.
 	RestartDelays []time.Duration `config:"restart_delays"`

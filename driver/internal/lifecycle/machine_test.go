@@ -344,3 +344,24 @@ func TestIdleAndBusyAreHealthyButStuckIsHung(t *testing.T) {
 		f.want(t, "0s launch", "1h1m32s kill", "1h1m32s launch")
 	})
 }
+
+func TestServerIsHungOnceItsCallsHaveWaitedThatLongInAllForProgress(t *testing.T) {
+	run(t, Config{}, nil, func(t *testing.T, f *fake) {
+		time.Sleep(time.Second / 2)
+		for progress := range uint64(10) {
+			f.current().show(meter.Reading{Waiting: 1, Progress: progress + 1})
+			time.Sleep(9 * time.Second)
+		}
+		f.current().show(meter.Reading{Progress: 11})
+		time.Sleep(time.Hour)
+		f.want(t, "0s launch")
+		for range 2 { // Each caller gives up after 5 s.
+			w := f.current()
+			w.show(meter.Reading{Waiting: 1, Progress: 11})
+			time.Sleep(5 * time.Second)
+			w.show(meter.Reading{Progress: 11})
+			time.Sleep(time.Minute)
+		}
+		f.want(t, "0s launch", "1h2m40s kill", "1h2m40s launch")
+	})
+}

@@ -5,14 +5,14 @@ import (
 	"time"
 )
 
-// watch kills the worker if a batch or its heartbeat stands still, and returns
-// when it has exited. It counts its own ticks and not the clock, so that a pause
-// of the whole node is held against nobody.
+// watch kills the worker if a batch, a server or its heartbeat stands still, and
+// returns when it has exited. It counts its own ticks and not the clock, so that
+// a pause of the whole node is held against nobody.
 func (m *Machine) watch(w Worker) {
 	pulse := m.config.Pulse()
 	ticker := time.NewTicker(pulse)
 	defer ticker.Stop()
-	var stuck, silent time.Duration
+	var stuck, stalled, silent time.Duration
 	for last := w.Read(); ; {
 		select {
 		case <-w.Exited():
@@ -23,6 +23,12 @@ func (m *Machine) watch(w Worker) {
 		if stuck += pulse; now.Oldest == 0 || now.Oldest != last.Oldest {
 			stuck = 0
 		}
+		// Only progress clears it, or callers that give up early would hide a hang for ever.
+		if now.Progress != last.Progress {
+			stalled = 0
+		} else if now.Waiting > 0 {
+			stalled += pulse
+		}
 		if silent += pulse; now.Beats != last.Beats {
 			silent = 0
 		}
@@ -31,6 +37,8 @@ func (m *Machine) watch(w Worker) {
 			w.Kill(m.hung("it gave no sign of life"))
 		case stuck >= m.config.HangTimeout:
 			w.Kill(m.hung("a batch did not finish"))
+		case stalled >= m.config.HangTimeout:
+			w.Kill(m.hung("the server had calls and made no progress"))
 		}
 	}
 }

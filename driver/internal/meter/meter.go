@@ -26,6 +26,10 @@ type Reading struct {
 	// Oldest numbers the oldest batch in flight, or is 0. That batch waits for
 	// no other, so it is stuck if the number stays.
 	Oldest uint64
+	// Waiting is how many calls wait for a server's next bytes, and Progress
+	// changes whenever the server is seen to work.
+	Waiting  int64
+	Progress uint64
 	// Beats counts the worker's heartbeats.
 	Beats uint64
 }
@@ -35,7 +39,10 @@ type page struct {
 	bytesIn, bytesOut     atomic.Uint64
 	lastActivity          atomic.Int64
 	oldest, beats         atomic.Uint64
+	waiting               atomic.Int64
+	progress              atomic.Uint64
 	decided               atomic.Bool
+	log                   [logBytes]byte
 }
 
 const pageBytes = int(unsafe.Sizeof(page{}))
@@ -97,12 +104,7 @@ func (m *Meter) Begin(bytesIn int) (batch uint64) {
 // End counts a batch out.
 func (m *Meter) End(batch uint64, bytesOut int, ok bool) {
 	m.page.bytesOut.Add(uint64(bytesOut))
-	m.page.lastActivity.Store(time.Now().UnixNano())
-	if ok {
-		m.page.done.Add(1)
-	} else {
-		m.page.failed.Add(1)
-	}
+	m.count(ok)
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.inFlight = slices.DeleteFunc(m.inFlight, func(b uint64) bool { return b == batch })
@@ -111,6 +113,15 @@ func (m *Meter) End(batch uint64, bytesOut int, ok bool) {
 		oldest = m.inFlight[0]
 	}
 	m.page.oldest.Store(oldest)
+}
+
+func (m *Meter) count(ok bool) {
+	m.page.lastActivity.Store(time.Now().UnixNano())
+	if ok {
+		m.page.done.Add(1)
+	} else {
+		m.page.failed.Add(1)
+	}
 }
 
 // Decide settles whether a worker that has loaded will serve, or be abandoned.
@@ -128,7 +139,7 @@ func (m *Meter) Read() Reading {
 	r := Reading{
 		Done: p.done.Load(), Failed: p.failed.Load(), Started: p.started.Load(),
 		BytesIn: p.bytesIn.Load(), BytesOut: p.bytesOut.Load(),
-		Oldest: p.oldest.Load(), Beats: p.beats.Load(),
+		Oldest: p.oldest.Load(), Waiting: p.waiting.Load(), Progress: p.progress.Load(), Beats: p.beats.Load(),
 	}
 	if at := p.lastActivity.Load(); at != 0 {
 		r.LastActivity = time.Unix(0, at)

@@ -1,6 +1,10 @@
 package meter
 
-import "testing"
+import (
+	"fmt"
+	"strings"
+	"testing"
+)
 
 func TestSupervisorSeesTheWorkersCounts(t *testing.T) {
 	supervisor, file, err := New()
@@ -31,5 +35,22 @@ func TestSupervisorSeesTheWorkersCounts(t *testing.T) {
 	}
 	if file.Truncate(0) == nil {
 		t.Error("a worker can cut the page short")
+	}
+}
+
+func TestEndOfLogIsOneLineOfPlainText(t *testing.T) {
+	for want, writes := range map[string][]string{
+		"":                                   nil,
+		"INFO up // 10% 99% é":               {"\x1b[32mINFO\x1b[0m  up\r\n\n", "10%\r99%\x00 \xc3", "\xa9"},
+		strings.Repeat("é", 511) + "!":       {strings.Repeat("é", 2000) + "!"},
+		strings.Repeat("x", 600) + " // end": {strings.Repeat("cut ", 200), "\n" + strings.Repeat("x", 600), "\nend\n"},
+	} {
+		m := &Meter{page: new(page)}
+		for _, text := range writes {
+			fmt.Fprint(m, text)
+		}
+		if got := m.EndOfLog(); got != want {
+			t.Errorf("got %q, want %q", got, want)
+		}
 	}
 }

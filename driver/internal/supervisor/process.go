@@ -164,6 +164,9 @@ func (w *workerProcess) Wait() *lifecycle.Failure {
 			failure.Cause = lifecycle.CauseError
 		}
 	}
+	if log := w.EndOfLog(); log != "" {
+		failure.Message += "; the end of its log: " + log
+	}
 	failure.ExitCode = cmp.Or(failure.ExitCode, 1)
 	return failure
 }

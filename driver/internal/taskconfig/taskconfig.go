@@ -2,12 +2,16 @@
 package taskconfig
 
 import (
+	"errors"
 	"fmt"
+	"time"
 
 	"github.com/nomad-caravan/caravan/driver/internal/engine"
 	"github.com/nomad-caravan/caravan/driver/internal/kernel"
 	"github.com/nomad-caravan/caravan/driver/internal/lifecycle"
 	"github.com/nomad-caravan/caravan/driver/internal/onnx"
+	"github.com/nomad-caravan/caravan/driver/internal/server"
+	"github.com/nomad-caravan/caravan/internal/nomadplugin"
 	"github.com/nomad-caravan/caravan/internal/replica"
 )
 
@@ -18,40 +22,89 @@ type Config struct {
 	// WarmupBatches is how many full batches each lane runs before the replica is ready.
 	WarmupBatches int              `config:"warmup_batches"`
 	Batching      replica.Batching `config:"batching"`
+	// GivenHangTimeout is nil unless the jobspec has the key.
+	GivenHangTimeout *time.Duration `config:"hang_timeout"`
 	lifecycle.Config
 
 	Kernel *kernel.Config `config:"kernel"`
 	ONNX   *onnx.Config   `config:"onnx"`
+	Server *server.Config `config:"server"`
 }
 
-// Engine returns the one engine block.
-func (c Config) Engine() (engine.Config, error) {
-	var blocks []engine.Config
+const (
+	batchHangTimeout = 30 * time.Second
+	// A server that exports no counters shows no progress until a reply that is not streamed ends.
+	serverHangTimeout = 5 * time.Minute
+)
+
+// Decode reads a config as Nomad sends it. An error names the first key that
+// holds a value it does not accept.
+func Decode(data []byte) (Config, error) {
+	c, err := nomadplugin.Decode[Config](data)
+	switch {
+	case err != nil:
+		return c, err
+	case c.GivenHangTimeout != nil:
+		c.HangTimeout = *c.GivenHangTimeout
+	case c.Server != nil:
+		c.HangTimeout = serverHangTimeout
+	default:
+		c.HangTimeout = batchHangTimeout
+	}
+	return c, c.validate()
+}
+
+// Engine returns the block of an engine that runs batches, or nil for a server.
+func (c Config) Engine() engine.Config {
+	switch {
+	case c.Kernel != nil:
+		return c.Kernel
+	case c.ONNX != nil:
+		return c.ONNX
+	}
+	return nil
+}
+
+type validator interface{ Validate() error }
+
+func (c Config) validate() error {
+	var blocks []validator
 	if c.Kernel != nil {
 		blocks = append(blocks, c.Kernel)
 	}
 	if c.ONNX != nil {
 		blocks = append(blocks, c.ONNX)
 	}
-	if len(blocks) != 1 {
-		return nil, fmt.Errorf("config: got %d engine blocks, want one: kernel or onnx", len(blocks))
+	if c.Server != nil {
+		blocks = append(blocks, c.Server)
 	}
-	return blocks[0], nil
-}
-
-// Validate names the first key that holds a value it does not accept.
-func (c Config) Validate() error {
-	if c.WarmupBatches < 0 {
+	switch {
+	case len(blocks) != 1:
+		return fmt.Errorf("config: got %d engine blocks, want one: kernel, onnx or server", len(blocks))
+	case c.WarmupBatches < 0:
 		return fmt.Errorf("warmup_batches: got %d, want 0 or more", c.WarmupBatches)
 	}
-	block, err := c.Engine()
-	if err != nil {
-		return err
-	}
-	for _, part := range []interface{ Validate() error }{block, c.Batching, c.Config} {
+	for _, part := range append(blocks, c.Batching, c.Config) {
 		if err := part.Validate(); err != nil {
 			return err
 		}
 	}
+	if c.Server != nil {
+		return c.refuseBatches()
+	}
 	return nil
+}
+
+// refuseBatches names the first key that would have no effect on a server.
+func (c Config) refuseBatches() error {
+	unset, err := nomadplugin.Decode[replica.Batching](nil)
+	switch {
+	case c.WarmupBatches > 0:
+		return errors.New("warmup_batches: a server takes no batches, and warms itself up")
+	case c.Batching.Policy == replica.PolicyContinuous:
+		return errors.New(`batching.policy: a server does its own continuous batching; want "priority" or "fifo", for the order in which calls get a slot`)
+	case c.Batching.MaxRows != unset.MaxRows || c.Batching.MaxWait != unset.MaxWait:
+		return errors.New("batching: max_rows and max_wait have no effect on a server; server.slots bounds its calls")
+	}
+	return err
 }

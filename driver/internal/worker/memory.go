@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"path/filepath"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -32,7 +31,7 @@ func (w *worker) awaitMemory(ctx context.Context) {
 	// A call to a wedged driver never returns, so the goroutine may be left behind.
 	go func() {
 		defer cancel()
-		library, err := nvml.Open(filepath.Join(filepath.Dir(w.spec.Tools.CUDADriver), nvml.DefaultLibrary))
+		library, err := nvml.Open(w.spec.Tools.NVML())
 		if err != nil {
 			w.log.Info("not waiting for the GPU's memory", "error", err)
 			return

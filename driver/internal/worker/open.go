@@ -15,30 +15,40 @@ import (
 	"github.com/nomad-caravan/caravan/internal/tensor"
 )
 
-// open returns an engine that is loaded and warm.
-func (w *worker) open(ctx context.Context) (engine.Engine, replica.Description, error) {
-	description := w.spec.Description
-	block, err := w.spec.Config.Engine()
-	if err == nil {
-		err = checkFiles(block.Files(), w.spec.Folders)
-	}
-	if err != nil {
-		return nil, description, engine.Permanent(err)
-	}
-	w.awaitMemory(ctx)
-	e, err := block.Open(ctx, engine.Host{
+// open returns an engine that is loaded and warm, and what offers it to schedulers.
+func (w *worker) open(ctx context.Context) (e engine.Running, serve func(replica.Description), err error) {
+	host := engine.Host{
 		Cores:    w.spec.Cores,
-		MaxRows:  description.Batching.MaxRows,
+		MaxRows:  w.spec.Config.Batching.MaxRows,
 		GPUs:     w.spec.GPUs,
 		CacheDir: w.spec.CacheDir,
 		Tools:    w.spec.Tools,
 		Log:      w.log,
-	})
-	if err != nil {
-		return nil, description, err
 	}
-	description.Loaded = e.Describe()
-	return e, description, warmUp(e, description, w.spec.Config.WarmupBatches)
+	if w.spec.Config.Server != nil {
+		return w.openServer(ctx, host)
+	}
+	return w.openEngine(ctx, host)
+}
+
+func (w *worker) openServer(ctx context.Context, host engine.Host) (engine.Running, func(replica.Description), error) {
+	w.awaitMemory(ctx)
+	s, err := w.spec.Config.Server.Start(ctx, host, w.meter, w.spec.Config.HangTimeout)
+	return s, func(d replica.Description) { w.server.ReadyForCalls(d, s) }, err
+}
+
+func (w *worker) openEngine(ctx context.Context, host engine.Host) (engine.Running, func(replica.Description), error) {
+	block := w.spec.Config.Engine()
+	if err := checkFiles(block.Files(), w.spec.Folders); err != nil {
+		return nil, nil, engine.Permanent(err)
+	}
+	w.awaitMemory(ctx)
+	e, err := block.Open(ctx, host)
+	if err != nil {
+		return nil, nil, err
+	}
+	err = warmUp(e, replica.Description{Batching: w.spec.Config.Batching, Loaded: e.Describe()}, w.spec.Config.WarmupBatches)
+	return e, func(d replica.Description) { w.server.Ready(d, w.metered(e)) }, err
 }
 
 // checkFiles makes paths absolute, and refuses those that leave the folders.

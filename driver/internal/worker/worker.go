@@ -97,7 +97,7 @@ func (w *worker) run(drain, finish context.Context) error {
 	go server.Serve(w.listener) //nolint:errcheck // It ends when the listener is closed.
 	go w.beat()
 
-	e, description, err := w.open(drain)
+	e, serve, err := w.open(drain)
 	if err != nil {
 		return err
 	}
@@ -105,9 +105,11 @@ func (w *worker) run(drain, finish context.Context) error {
 		<-finish.Done() // The supervisor is about to kill it.
 		return nil
 	}
-	w.server.Ready(description, w.metered(e))
+	description := w.spec.Description
+	description.Loaded = e.Describe()
+	serve(description)
 	w.report(Report{Ready: true})
-	w.log.Info("ready", "engine", description.Engine, "backend", description.Backend, "lanes", description.Lanes)
+	w.log.Info("ready", "engine", description.Engine, "backend", description.Backend, "lanes", description.Lanes, "slots", description.Slots)
 
 	select {
 	case <-drain.Done():

@@ -1,0 +1,40 @@
+package meter
+
+// Outcome is how a call to a server ended.
+type Outcome int
+
+// The outcomes.
+const (
+	Served Outcome = iota
+	Failed
+	// Void is the caller's doing: it left unanswered, or asked amiss. The call is not counted.
+	Void
+)
+
+// BeginCall counts a call in, as a batch that may take any time.
+func (m *Meter) BeginCall(bytesIn int64) {
+	m.page.bytesIn.Add(uint64(bytesIn))
+	m.page.started.Add(1)
+}
+
+// EndCall counts a call out.
+func (m *Meter) EndCall(outcome Outcome) {
+	if outcome == Void {
+		m.page.started.Add(^uint64(0))
+		return
+	}
+	m.count(outcome == Served)
+}
+
+// Wait counts a call among those that wait for the server, while f runs.
+func (m *Meter) Wait(f func()) {
+	m.page.waiting.Add(1)
+	defer m.page.waiting.Add(-1)
+	f()
+}
+
+// Advance notes that the server has done work, which gave that many bytes of a reply.
+func (m *Meter) Advance(bytesOut int) {
+	m.page.bytesOut.Add(uint64(bytesOut))
+	m.page.progress.Add(1)
+}
