@@ -94,6 +94,8 @@ func (b Batching) Validate() error {
 		return fmt.Errorf("batching.max_rows: got %d, want 1 to %d", b.MaxRows, maxMaxRows)
 	case b.MaxWait < 0:
 		return fmt.Errorf("batching.max_wait: got %v, want 0s or more", b.MaxWait)
+	case b.MaxWait > 0 && b.Policy == PolicyContinuous:
+		return fmt.Errorf("batching.max_wait: got %v, want 0s: under the %s policy a request joins the next step", b.MaxWait, b.Policy)
 	}
 	return nil
 }

@@ -9,6 +9,9 @@ type Generation struct {
 	Context int `json:"context"`
 	// Vocabulary is how many tokens there are. Their IDs count from 0.
 	Vocabulary int `json:"vocabulary"`
+	// Tokenizer is equal among the replicas whose tokens mean the same. A sequence
+	// is replayed on no others.
+	Tokenizer string `json:"tokenizer,omitempty"`
 	// Each lane has a cache of Blocks blocks, which hold BlockTokens tokens each.
 	Blocks      int `json:"blocks"`
 	BlockTokens int `json:"block_tokens"`

@@ -31,6 +31,11 @@ type Scheduler interface {
 	Next(now time.Time, room Hint) []Part
 	// Complete reports how a part from Next, or a piece of one, has fared.
 	Complete(now time.Time, r Result) error
+	// Resize changes a request's units, to more than have been given out. A
+	// sequence goes on for as long as it gains one before its last is complete.
+	Resize(now time.Time, id string, size int) error
+	// Vacate sends a lane's sequences back to wait, as when its cache is lost.
+	Vacate(l *Lane)
 	// Collect returns the requests that have ended since it was last called, and
 	// forgets them. It must be called again by next, unless that is zero.
 	Collect(now time.Time) (ended []Status, next time.Time)
@@ -41,8 +46,8 @@ type Scheduler interface {
 	// policy without priorities returns [errors.ErrUnsupported].
 	SetPriority(now time.Time, id string, p Priority) error
 	// Preempt sets a request aside until Resume or its deadline. It keeps its
-	// place in the queue. [FIFO] and [ByPriority] cannot take back work that Next
-	// has given out, and return [ErrTooLate].
+	// place in the queue. A sequence leaves its lane; no other work that Next has
+	// given out can be taken back, and the error is [ErrTooLate].
 	Preempt(now time.Time, id string) error
 	// Resume undoes Preempt. It does nothing to a request that is not set aside.
 	Resume(now time.Time, id string) error
@@ -80,6 +85,8 @@ const (
 	// ByPriority takes the highest level first, and then the oldest. A request's
 	// level is its priority, raised by one for each [Config.Aging] it has waited.
 	ByPriority Policy = "priority"
+	// Continuous orders requests as ByPriority does, and also lets them join a [Lane].
+	Continuous Policy = "continuous"
 )
 
 // Config is a scheduler's policy and bounds.
@@ -97,8 +104,8 @@ type Config struct {
 
 func (c Config) validate() error {
 	switch {
-	case c.Policy != FIFO && c.Policy != ByPriority:
-		return fmt.Errorf("policy: got %q, want %s or %s", c.Policy, FIFO, ByPriority)
+	case c.Policy != FIFO && c.Policy != ByPriority && c.Policy != Continuous:
+		return fmt.Errorf("policy: got %q, want %s, %s or %s", c.Policy, FIFO, ByPriority, Continuous)
 	case c.MaxRequests < 1 || c.MaxBytes < 1:
 		return fmt.Errorf("got room for %d requests and %d bytes, want 1 or more of each", c.MaxRequests, c.MaxBytes)
 	case c.MaxWait < 0 || c.Aging < 0:
@@ -128,6 +135,10 @@ type Hint struct {
 	// Accepts, unless nil, says whether a request may run there. Those that may
 	// not are passed over, and keep their places.
 	Accepts func(Request) bool
+	// Lane, unless nil, makes the batch that lane's next step, which is due at once.
+	// Its last step must have ended. Requests and Accepts then only say who may
+	// join, and FullOnly is not looked at.
+	Lane *Lane
 }
 
 // Part is the units of one request from Start up to Start+Size.
@@ -147,6 +158,7 @@ type Stats struct {
 	// Waiting, Running and Preempted are the requests now in those states.
 	Waiting, Running, Preempted int
 	// Size is the units not yet given out, and Bytes what their requests hold.
+	// Neither counts the sequences in lanes.
 	Size, Bytes int
 	// Completed, Failed and Cancelled are totals.
 	Completed, Failed, Cancelled int

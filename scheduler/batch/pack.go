@@ -59,6 +59,9 @@ func (q *queue) patience(e *entry) time.Time {
 }
 
 func (q *queue) Due(now time.Time, room Hint) (at time.Time, ok bool) {
+	if room.Lane != nil {
+		return now, q.stepDue(now, room)
+	}
 	if room.FullOnly {
 		_, ok = q.choose(now, room)
 		return now, ok
@@ -88,6 +91,9 @@ func (q *queue) choose(now time.Time, room Hint) (chosen string, ok bool) {
 }
 
 func (q *queue) Next(now time.Time, room Hint) []Part {
+	if room.Lane != nil {
+		return q.step(now, room)
+	}
 	chosen, ok := q.choose(now, room)
 	if !ok {
 		return nil
@@ -111,15 +117,18 @@ func (q *queue) Next(now time.Time, room Hint) []Part {
 
 func (q *queue) give(now time.Time, e *entry, units int) Part {
 	part := Part{ID: e.Request.ID, Start: e.given, Size: units}
-	if e.State == Waiting {
-		q.move(e, Running)
-		e.Started = now
-	}
+	q.start(now, e)
 	q.stats.Size -= units
 	if e.given += units; e.given == e.Request.Size {
 		q.leave(e)
 	}
 	return part
+}
+
+func (q *queue) start(now time.Time, e *entry) {
+	if q.move(e, Running); e.Started.IsZero() {
+		e.Started = now
+	}
 }
 
 // inOrder yields the entries that may use the room, next to be served first. An

@@ -8,8 +8,8 @@ import (
 	"time"
 )
 
-// queue is the FIFO and ByPriority policies, which differ only in [queue.level]
-// and in whether one request can displace another.
+// queue is every policy. They differ only in [queue.level], in whether one request
+// can displace another, and in whether one can join a lane.
 type queue struct {
 	config  Config
 	entries map[string]*entry
@@ -28,6 +28,7 @@ type entry struct {
 	given, done int           // units
 	place       *list.Element // nil once it has left its line
 	heapIndex   int
+	seat        *seat // nil unless it is in a lane
 }
 
 func (*queue) sealed() {}
@@ -88,9 +89,9 @@ func (q *queue) makeRoom(now time.Time, r Request) bool {
 	full := func() bool { return requests > q.config.MaxRequests || bytes > q.config.MaxBytes }
 
 	var victims []*entry
-	for p := Low; p < r.Priority && q.config.Policy == ByPriority; p++ {
+	for p := Low; p < r.Priority && q.config.Policy != FIFO; p++ {
 		for at := q.line(p).Back(); at != nil && full(); at = at.Prev() {
-			if e := entryAt(at); e.State != Running {
+			if e := entryAt(at); e.Started.IsZero() {
 				victims = append(victims, e)
 				requests, bytes = requests-1, bytes-e.Request.Bytes
 			}
@@ -115,10 +116,29 @@ func (q *queue) Complete(now time.Time, r Result) error {
 	case r.Err != nil:
 		q.end(now, e, Failed, r.Err)
 	default:
-		if e.done += r.Part.Size; e.done == e.Request.Size {
+		if e.done += r.Part.Size; e.seat != nil {
+			e.seat.noteProgress()
+		}
+		if e.done == e.Request.Size {
 			q.end(now, e, Completed, nil)
 		}
 	}
+	return nil
+}
+
+func (q *queue) Resize(now time.Time, id string, size int) error {
+	e, err := q.live(now, id)
+	switch {
+	case err != nil:
+		return err
+	case e.place == nil && e.seat == nil:
+		return ErrTooLate
+	case size <= e.given:
+		return fmt.Errorf("got a size of %d, but %d units have been given out", size, e.given)
+	case e.place != nil:
+		q.stats.Size += size - e.Request.Size
+	}
+	e.Request.Size = size
 	return nil
 }
 
@@ -152,6 +172,10 @@ func (q *queue) SetPriority(now time.Time, id string, p Priority) error {
 		return err
 	case q.config.Policy == FIFO:
 		return fmt.Errorf("%w: the %s policy has no priorities", errors.ErrUnsupported, FIFO)
+	case e.seat != nil:
+		e.Request.Priority = p
+		e.seat.lane.rerank(e.seat, p)
+		return nil
 	case e.place == nil:
 		return ErrTooLate
 	}
@@ -166,6 +190,8 @@ func (q *queue) Preempt(now time.Time, id string) error {
 	switch {
 	case err != nil:
 		return err
+	case e.seat != nil:
+		q.evict(e.seat)
 	case e.State == Running:
 		return ErrTooLate
 	}
@@ -199,6 +225,9 @@ func (q *queue) expire(now time.Time) {
 func (q *queue) end(now time.Time, e *entry, s State, err error) {
 	if e.place != nil {
 		q.leave(e)
+	}
+	if e.seat != nil {
+		e.seat.lane.remove(e.seat)
 	}
 	if !e.Request.Deadline.IsZero() {
 		heap.Remove(&q.deadlines, e.heapIndex)
