@@ -14,7 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/nomad-caravan/caravan/driver/internal/engine"
-	"github.com/nomad-caravan/caravan/driver/internal/kernel"
+	"github.com/nomad-caravan/caravan/driver/internal/jobspec"
 	"github.com/nomad-caravan/caravan/driver/internal/kernel/cpu"
 	"github.com/nomad-caravan/caravan/driver/internal/kernel/cuda"
 	"github.com/nomad-caravan/caravan/driver/internal/kernel/program"
@@ -28,7 +28,7 @@ func buildCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "build [JOBSPEC] -o FILE",
 		Short: "Build a .ptx, .cubin or .so for nodes that have no compiler",
-		Long: `Build a kernel for the tensors in its jobspec. The output's extension chooses what to build:
+		Long: `Build a kernel for the tensors or the model in its jobspec. The output's extension chooses what to build:
 
   .ptx    for --arch and every later GPU; by default the oldest that NVRTC knows
   .cubin  for exactly --arch, such as sm_90
@@ -42,7 +42,7 @@ func buildCommand() *cobra.Command {
 			if t.Kernel.IsBuilt() {
 				t.Kernel.Source = strings.TrimSuffix(t.Kernel.Source, filepath.Ext(t.Kernel.Source)) + ".cu"
 			}
-			built, err := build(cmd, &t.Kernel, filepath.Ext(output), arch)
+			built, err := build(cmd, t, filepath.Ext(output), arch)
 			if err != nil {
 				return err
 			}
@@ -59,7 +59,7 @@ func buildCommand() *cobra.Command {
 	return cmd
 }
 
-func build(cmd *cobra.Command, config *kernel.Config, extension, arch string) ([]byte, error) {
+func build(cmd *cobra.Command, task jobspec.Task, extension, arch string) ([]byte, error) {
 	tools := engine.FindTools(engine.Tools{})
 	switch extension {
 	case ".so":
@@ -68,14 +68,14 @@ func build(cmd *cobra.Command, config *kernel.Config, extension, arch string) ([
 		if err != nil {
 			return nil, err
 		}
-		return compile(cmd, config, compiler)
+		return compile(cmd, task, compiler)
 	case ".ptx", ".cubin":
-		return buildForGPU(cmd, config, tools.NVRTC, arch, extension == ".ptx")
+		return buildForGPU(cmd, task, tools.NVRTC, arch, extension == ".ptx")
 	}
 	return nil, errors.New("want -o FILE, ending in .ptx, .cubin or .so")
 }
 
-func buildForGPU(cmd *cobra.Command, config *kernel.Config, library, arch string, ptx bool) ([]byte, error) {
+func buildForGPU(cmd *cobra.Command, task jobspec.Task, library, arch string, ptx bool) ([]byte, error) {
 	nvrtc, err := cuda.LoadNVRTC(library)
 	if err != nil {
 		return nil, err
@@ -91,7 +91,7 @@ func buildForGPU(cmd *cobra.Command, config *kernel.Config, library, arch string
 		if err != nil {
 			return nil, err
 		}
-		return compile(cmd, config, compiler)
+		return compile(cmd, task, compiler)
 	}
 	// Only the assembler finds such things as too much shared memory, and PTX would not meet it until it ran.
 	if cubin, err := as(false); err != nil || !ptx {
@@ -100,13 +100,13 @@ func buildForGPU(cmd *cobra.Command, config *kernel.Config, library, arch string
 	return as(true)
 }
 
-func compile(cmd *cobra.Command, config *kernel.Config, compiler program.Compiler) ([]byte, error) {
+func compile(cmd *cobra.Command, task jobspec.Task, compiler program.Compiler) ([]byte, error) {
 	dir, err := os.MkdirTemp("", "caravan-kernel-")
 	if err != nil {
 		return nil, err
 	}
 	defer os.RemoveAll(dir)
-	path, err := config.Compile(cmd.Context(), compiler, dir, compilerLog(cmd))
+	path, err := task.Kernel.Compile(cmd.Context(), compiler, task.Batching.MaxRows, dir, compilerLog(cmd))
 	if err != nil {
 		return nil, err
 	}

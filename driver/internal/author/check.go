@@ -22,6 +22,7 @@ import (
 type check struct {
 	task    taskFlags
 	inputs  []string
+	prompt  string
 	timeout time.Duration
 	// backend and dir are set for a child, which checks one backend.
 	backend, dir string
@@ -39,24 +40,45 @@ GPU, if it has one. The kernel runs as you, outside any sandbox.`,
 			if err != nil {
 				return err
 			}
-			inputs, err := sample(task, c.inputs)
+			try, err := c.prepare(cmd, task)
 			if err != nil {
 				return err
 			}
 			if c.backend != "" {
-				return c.checkBackend(cmd, task, inputs)
+				return c.checkBackend(cmd, task, try)
 			}
-			show(cmd.OutOrStdout(), inputs)
 			return c.checkInChildren(cmd, task.Kernel.Backends())
 		},
 	}
 	c.task.addTo(cmd)
 	cmd.Flags().StringArrayVar(&c.inputs, "input", nil, "an input's rows, as `NAME=FILE.npy` (default: small whole numbers)")
-	cmd.Flags().DurationVar(&c.timeout, "timeout", 10*time.Second, "how long a batch may take")
+	cmd.Flags().StringVar(&c.prompt, "prompt", "Once upon a time", "the `TEXT` that a kernel that generates continues")
+	cmd.Flags().DurationVar(&c.timeout, "timeout", 10*time.Second, "how long a batch or a step may take")
 	cmd.Flags().StringVar(&c.backend, "child-backend", "", "")
 	cmd.Flags().StringVar(&c.dir, "child-dir", "", "")
 	cmd.Flags().Lookup("child-backend").Hidden, cmd.Flags().Lookup("child-dir").Hidden = true, true
 	return cmd
+}
+
+// trial opens a kernel, runs it, prints what it gave and closes it.
+type trial func(*kernel.Config, engine.Host) error
+
+// prepare checks the flags against the kernel, before anything is compiled.
+func (c *check) prepare(cmd *cobra.Command, task jobspec.Task) (trial, error) {
+	ctx, out := cmd.Context(), cmd.OutOrStdout()
+	switch generates := task.Kernel.Generate != nil; {
+	case generates && len(c.inputs) > 0:
+		return nil, errors.New("--input: this kernel generates text: want --prompt")
+	case generates:
+		return func(config *kernel.Config, host engine.Host) error { return c.generate(ctx, out, config, host) }, nil
+	case cmd.Flags().Changed("prompt"):
+		return nil, errors.New("--prompt: this kernel takes tensors: want --input")
+	}
+	inputs, err := sample(task, c.inputs)
+	if err == nil && c.backend == "" {
+		show(out, inputs)
+	}
+	return func(config *kernel.Config, host engine.Host) error { return c.infer(ctx, out, config, host, inputs) }, err
 }
 
 // checkInChildren gives each backend a process, which a kernel may well crash.
@@ -85,46 +107,49 @@ func (c *check) checkInChildren(cmd *cobra.Command, backends []string) error {
 	return errors.Join(failures...)
 }
 
-func (c *check) checkBackend(cmd *cobra.Command, task jobspec.Task, inputs []tensor.Tensor) error {
-	out := cmd.OutOrStdout()
+func (c *check) checkBackend(cmd *cobra.Command, task jobspec.Task, try trial) error {
 	host := engine.Host{Cores: 1, MaxRows: task.Batching.MaxRows, CacheDir: c.dir, Tools: engine.FindTools(engine.Tools{}), Log: compilerLog(cmd)}
 	task.Kernel.Backend = c.backend
 	if c.backend == kernel.CUDA {
 		card, err := cuda.OpenCard(host.Tools.CUDADriver)
 		if err != nil {
-			return compileOnly(cmd, &task.Kernel, host.Tools, err)
+			return compileOnly(cmd, task, host.Tools, err)
 		}
 		host.GPUs.UUIDs = []string{card.UUID}
 	}
-	e, err := task.Kernel.Open(cmd.Context(), host)
+	return try(&task.Kernel, host)
+}
+
+func (c *check) infer(ctx context.Context, out io.Writer, config *kernel.Config, host engine.Host, inputs []tensor.Tensor) error {
+	e, err := config.Open(ctx, host)
 	if err != nil {
 		return err
 	}
-	outputs, busy, err := c.run(cmd.Context(), e, inputs)
+	outputs, busy, err := c.run(ctx, e, inputs)
 	if err != nil {
 		return err
 	}
 	fmt.Fprintf(out, "\n%s: ran %d rows in %v\n", c.backend, inputs[0].Rows(), busy)
 	show(out, outputs)
-	if err := c.compareWithLastRowAlone(cmd.Context(), out, e, inputs, outputs); err != nil {
+	if err := c.compareWithLastRowAlone(ctx, out, e, inputs, outputs); err != nil {
 		return err
 	}
 	return e.Close()
 }
 
 // compileOnly does what can be done on a machine whose GPU, if any, did not open.
-func compileOnly(cmd *cobra.Command, config *kernel.Config, tools engine.Tools, noGPU error) error {
+func compileOnly(cmd *cobra.Command, task jobspec.Task, tools engine.Tools, noGPU error) error {
 	if tools.CUDADriver == "" {
 		noGPU = errors.New("found no GPU")
 	}
 	outcome := "compiled, but not run"
 	switch {
-	case config.IsBuilt():
+	case task.Kernel.IsBuilt():
 		outcome = "not checked"
 	case tools.NVRTC == "":
 		outcome = "not compiled, since libnvrtc.so is not on LD_LIBRARY_PATH or in the system's folders, and not run"
 	default:
-		if _, err := build(cmd, config, ".ptx", ""); err != nil {
+		if _, err := build(cmd, task, ".ptx", ""); err != nil {
 			return err
 		}
 	}

@@ -53,7 +53,7 @@ func (m *machine) ptx(ctx context.Context) error {
 	return m.withEcho(ctx, func(e engine.Engine) error { return echo(e, m.host.MaxRows, 1) }, func(c *kernel.Config) error {
 		compiler, err := m.nvrtc.Compiler(m.nvrtc.Archs[0], true)
 		if err == nil {
-			c.Source, err = c.Compile(ctx, compiler, m.host.CacheDir, m.host.Log)
+			c.Source, err = c.Compile(ctx, compiler, m.host.MaxRows, m.host.CacheDir, m.host.Log)
 		}
 		return err
 	})

@@ -56,7 +56,7 @@ func Read(path, name string, variables []string) (Task, error) {
 
 	task, err := nomadplugin.DecodeTree[Task](tree)
 	if err == nil {
-		err = errors.Join(task.Kernel.Validate(), task.Batching.Validate())
+		err = errors.Join(task.Kernel.Validate(), task.Batching.Validate(), kernel.CheckPolicy(&task.Kernel, task.Batching.Policy))
 	}
 	if err != nil {
 		return Task{}, fmt.Errorf("%s: %w", path, err)

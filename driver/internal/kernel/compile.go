@@ -13,8 +13,17 @@ import (
 
 // Compile builds the kernel into dir without running it, and returns the file's
 // path. It needs a resident's file only if the block leaves out its datatype or shape.
-func (c *Config) Compile(ctx context.Context, compiler program.Compiler, dir string, log hclog.Logger) (string, error) {
+// Only a kernel that generates is built for a number of rows.
+func (c *Config) Compile(ctx context.Context, compiler program.Compiler, maxRows int, dir string, log hclog.Logger) (string, error) {
 	signature := program.Signature{Inputs: c.Inputs, Outputs: c.Outputs}
+	if c.Generate != nil {
+		m, err := c.Generate.open(maxRows)
+		if err != nil {
+			return "", err
+		}
+		m.close()
+		signature = m.plan.Signature
+	}
 	for i, r := range c.Resident {
 		spec := tensor.Spec{Name: r.Name, Datatype: r.Datatype, Shape: r.Shape}
 		if r.Datatype == 0 || r.Shape == nil {

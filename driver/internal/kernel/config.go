@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/nomad-caravan/caravan/driver/internal/kernel/program"
+	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/internal/tensor"
 )
 
@@ -30,6 +31,8 @@ type Config struct {
 	Inputs   []tensor.Spec `json:"inputs"   config:"input"`
 	Outputs  []tensor.Spec `json:"outputs"  config:"output"`
 	Resident []Resident    `json:"resident" config:"resident"`
+	// Generate takes the place of Inputs and Outputs.
+	Generate *Generate `json:"generate,omitempty" config:"generate"`
 }
 
 // Resident is a file that stays loaded. Its datatype and shape, if given, check
@@ -48,6 +51,11 @@ func (c *Config) Files() map[string]*string {
 	for i := range c.Resident {
 		files[fmt.Sprintf("kernel.resident[%d].path", i)] = &c.Resident[i].Path
 	}
+	if g := c.Generate; g != nil {
+		if files["kernel.generate.tokenizer"] = &g.Tokenizer; g.Checkpoint != "" {
+			files["kernel.generate.checkpoint"] = &g.Checkpoint
+		}
+	}
 	return files
 }
 
@@ -61,18 +69,36 @@ func (c *Config) Validate() error {
 		return fmt.Errorf("kernel.backend: got %q, want %s for a %s file", c.Backend, built, filepath.Ext(c.Source))
 	case c.Lanes < 0 || c.Lanes > maxLanes:
 		return fmt.Errorf("kernel.lanes: got %d, want 1 to %d", c.Lanes, maxLanes)
-	case len(c.Inputs) == 0:
-		return errors.New("kernel.input: want at least one block")
-	case len(c.Outputs) == 0:
+	case c.Generate != nil && len(c.Inputs)+len(c.Outputs) > 0:
+		return errors.New("kernel.generate: a kernel that generates takes and gives tokens: want no input or output block")
+	case c.Generate == nil && len(c.Inputs) == 0:
+		return errors.New("kernel.input: want at least one block, or a generate block")
+	case c.Generate == nil && len(c.Outputs) == 0:
 		return errors.New("kernel.output: want at least one block")
 	case len(c.Resident) > program.MaxResident:
 		return fmt.Errorf("kernel.resident: got %d blocks, want at most %d", len(c.Resident), program.MaxResident)
+	}
+	if c.Generate != nil {
+		if err := c.Generate.validate(c.Resident); err != nil {
+			return err
+		}
 	}
 	var resident []tensor.Spec
 	for _, r := range c.Resident {
 		resident = append(resident, tensor.Spec{Name: r.Name, Datatype: r.datatype(), Shape: r.Shape})
 	}
 	return errors.Join(validateSpecs("input", c.Inputs), validateSpecs("output", c.Outputs), validateSpecs("resident", resident))
+}
+
+// CheckPolicy fails unless a batching policy suits a task's kernel block, which may be nil.
+func CheckPolicy(c *Config, policy string) error {
+	switch generates := c != nil && c.Generate != nil; {
+	case generates && policy != replica.PolicyContinuous:
+		return fmt.Errorf("batching.policy: got %q, want %q for a kernel that generates", policy, replica.PolicyContinuous)
+	case !generates && policy == replica.PolicyContinuous:
+		return fmt.Errorf("batching.policy: %q is for a kernel with a generate block: want %q or %q", policy, replica.PolicyPriority, replica.PolicyFIFO)
+	}
+	return nil
 }
 
 // IsBuilt reports whether the source is a file from `caravan kernel build`.

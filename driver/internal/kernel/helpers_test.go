@@ -120,6 +120,11 @@ func open(tb testing.TB, c *Config, host engine.Host) engine.Engine {
 	if err != nil {
 		tb.Fatal(err)
 	}
+	closeAtEnd(tb, e)
+	return e
+}
+
+func closeAtEnd(tb testing.TB, e engine.Running) {
 	tb.Cleanup(func() {
 		if e.Broken().Err() == nil {
 			if err := e.Close(); err != nil {
@@ -127,7 +132,6 @@ func open(tb testing.TB, c *Config, host engine.Host) engine.Engine {
 			}
 		}
 	})
-	return e
 }
 
 // run sends rows of 16 that count up from first, and returns them with the kernel's answer.

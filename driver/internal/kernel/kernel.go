@@ -18,14 +18,16 @@ import (
 type running interface {
 	Ping() error
 	Run(rows int, inputs [][]byte) ([][]byte, time.Duration, error)
+	RunOn(lane, rows int, inputs [][]byte) ([][]byte, time.Duration, error)
 	Close() error
 }
 
 type kernelEngine struct {
 	running
-	loaded replica.Loaded
-	broken context.Context
-	crash  context.CancelCauseFunc
+	outputs []tensor.Spec // as the ring has them
+	loaded  replica.Loaded
+	broken  context.Context
+	crash   context.CancelCauseFunc
 }
 
 func (e *kernelEngine) Describe() replica.Loaded { return e.loaded }
@@ -37,16 +39,7 @@ func (e *kernelEngine) Run(inputs []tensor.Tensor) ([]tensor.Tensor, time.Durati
 		data[i] = input.Data
 	}
 	data, busy, err := e.running.Run(rows, data)
-	if overrun, ok := errors.AsType[ring.OverrunError](err); ok {
-		// The status comes from memory that the kernel may have spoiled too.
-		name := e.loaded.Outputs[min(overrun.Output, len(e.loaded.Outputs)-1)].Name
-		e.crash(fmt.Errorf("the kernel wrote past the end of output %q", name))
-	}
-	// Nothing that a broken kernel wrote can be trusted, whichever batch broke it.
-	if e.broken.Err() != nil {
-		err = context.Cause(e.broken)
-	}
-	if err != nil {
+	if err = e.judge(err); err != nil {
 		return nil, busy, err
 	}
 	outputs := make([]tensor.Tensor, len(data))
@@ -54,6 +47,20 @@ func (e *kernelEngine) Run(inputs []tensor.Tensor) ([]tensor.Tensor, time.Durati
 		outputs[i] = tensor.Tensor{Name: spec.Name, Datatype: spec.Datatype, Shape: e.loaded.WholeShape(spec, rows), Data: data[i]}
 	}
 	return outputs, busy, nil
+}
+
+// judge returns the error of a batch for which the ring gave err.
+func (e *kernelEngine) judge(err error) error {
+	if overrun, ok := errors.AsType[ring.OverrunError](err); ok {
+		// The status comes from memory that the kernel may have spoiled too.
+		name := e.outputs[min(overrun.Output, len(e.outputs)-1)].Name
+		e.crash(fmt.Errorf("the kernel wrote past the end of output %q", name))
+	}
+	// Nothing that a broken kernel wrote can be trusted, whichever batch broke it.
+	if e.broken.Err() != nil {
+		return context.Cause(e.broken)
+	}
+	return err
 }
 
 var _ engine.Config = (*Config)(nil)

@@ -12,6 +12,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/nomad-caravan/caravan/driver/internal/kernel/cuda"
+	"github.com/nomad-caravan/caravan/internal/refllama"
 	"github.com/nomad-caravan/caravan/internal/tensor"
 	"github.com/nomad-caravan/caravan/internal/testenv"
 )
@@ -26,7 +27,7 @@ func buildWithNVRTC(t *testing.T, c *Config, arch int, ptx bool) (string, error)
 	if err != nil {
 		return "", err
 	}
-	return c.Compile(t.Context(), compiler, t.TempDir(), hclog.NewNullLogger())
+	return c.Compile(t.Context(), compiler, cpuHost().MaxRows, t.TempDir(), hclog.NewNullLogger())
 }
 
 func readPTX(t *testing.T, c *Config, arch int) (path, text string) {
@@ -88,14 +89,22 @@ func selfBranch(ptx string) bool {
 	return false
 }
 
-func TestShippedKernelsCompileForEveryCardWithoutTraps(t *testing.T) {
-	configs := map[string]*Config{"echo.cu": echoConfig(t), "search.cu": searchConfig(t, make([]float32, 384), 384)}
+func TestShippedKernelsCompileForOldAndNewCardsWithoutTraps(t *testing.T) {
+	configs := map[string]*Config{
+		"echo.cu":   echoConfig(t),
+		"search.cu": searchConfig(t, make([]float32, 384), 384),
+		"llama.cu":  llamaConfig(t, refllama.New(refllama.Small, 1)),
+	}
 	sources, _ := filepath.Glob(testenv.Path(t, "examples/*/*.cu"))
 	if len(sources) != len(configs) {
 		t.Fatalf("got the examples %v, want a config here for each", sources)
 	}
 	for name, c := range configs {
-		for _, arch := range []int{75, 80, 86, 87, 89, 90} {
+		archs := []int{75, 80, 86, 87, 89, 90}
+		if c.Generate != nil {
+			archs = []int{75, 90} // Each takes seconds.
+		}
+		for _, arch := range archs {
 			t.Run(fmt.Sprint(name, "/sm_", arch), func(t *testing.T) {
 				t.Parallel()
 				path, ptx := readPTX(t, c, arch)

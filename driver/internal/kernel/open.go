@@ -17,22 +17,26 @@ import (
 	"github.com/nomad-caravan/caravan/internal/tensor"
 )
 
-// Open implements [engine.Config].
+// Open implements [engine.Config], for a block with no Generate.
 func (c *Config) Open(ctx context.Context, host engine.Host) (engine.Engine, error) {
-	backend, err := c.chooseBackend(len(host.GPUs.UUIDs))
-	if err == nil {
-		err = errors.Join(checkBatchBytes("input", c.Inputs, host.MaxRows), checkBatchBytes("output", c.Outputs, host.MaxRows))
+	if err := errors.Join(checkBatchBytes("input", c.Inputs, host.MaxRows), checkBatchBytes("output", c.Outputs, host.MaxRows)); err != nil {
+		return nil, engine.Permanent(err)
 	}
+	e, err := c.open(ctx, host, program.Plan{Signature: program.Signature{Inputs: c.Inputs, Outputs: c.Outputs}})
+	if err != nil {
+		return nil, err
+	}
+	return e, nil
+}
+
+// open adds the resident blocks to a plan, and starts it.
+func (c *Config) open(ctx context.Context, host engine.Host, plan program.Plan) (*kernelEngine, error) {
+	backend, err := c.chooseBackend(len(host.GPUs.UUIDs))
 	if err != nil {
 		return nil, engine.Permanent(err)
 	}
-
-	e := &kernelEngine{loaded: replica.Loaded{Engine: "kernel", Backend: backend, Inputs: c.Inputs, Outputs: c.Outputs}}
-	e.broken, e.crash = context.WithCancelCause(context.Background())
-	plan := program.Plan{
-		Signature: program.Signature{Inputs: c.Inputs, Outputs: c.Outputs},
-		Layout:    ring.Layout{Lanes: c.Lanes, MaxRows: host.MaxRows, Inputs: program.RowBytes(c.Inputs), Outputs: program.RowBytes(c.Outputs)},
-	}
+	inputs, outputs := plan.Signature.Inputs, plan.Signature.Outputs
+	plan.Layout = ring.Layout{Lanes: c.Lanes, MaxRows: host.MaxRows, Inputs: program.RowBytes(inputs), Outputs: program.RowBytes(outputs)}
 	for i, r := range c.Resident {
 		file, err := r.open()
 		if err != nil {
@@ -41,9 +45,13 @@ func (c *Config) Open(ctx context.Context, host engine.Host) (engine.Engine, err
 		defer file.Close()
 		plan.Signature.Resident = append(plan.Signature.Resident, file.spec)
 		plan.Resident = append(plan.Resident, file.Resident)
-		e.loaded.Resident = append(e.loaded.Resident, replica.Resident{Name: r.Name, Bytes: int64(file.Bytes)})
 	}
 
+	e := &kernelEngine{outputs: outputs, loaded: replica.Loaded{Engine: "kernel", Backend: backend, Inputs: c.Inputs, Outputs: c.Outputs}}
+	e.broken, e.crash = context.WithCancelCause(context.Background())
+	for i, r := range plan.Resident {
+		e.loaded.Resident = append(e.loaded.Resident, replica.Resident{Name: plan.Signature.Resident[i].Name, Bytes: int64(r.Bytes)})
+	}
 	start := c.startOnCPU
 	if backend == CUDA {
 		start = c.startOnGPU

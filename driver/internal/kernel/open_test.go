@@ -143,7 +143,7 @@ func TestABuiltKernelNeedsNoCompilerButMustMatchTheJobspec(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	built, err := c.Compile(t.Context(), compiler, sharedDir, host.Log)
+	built, err := c.Compile(t.Context(), compiler, host.MaxRows, sharedDir, host.Log)
 	if err != nil {
 		t.Fatal(err)
 	}

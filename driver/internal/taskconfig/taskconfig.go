@@ -92,7 +92,7 @@ func (c Config) validate() error {
 	if c.Server != nil {
 		return c.refuseBatches()
 	}
-	return nil
+	return kernel.CheckPolicy(c.Kernel, c.Batching.Policy)
 }
 
 // refuseBatches names the first key that would have no effect on a server.

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 
@@ -43,11 +44,23 @@ func (w *worker) openEngine(ctx context.Context, host engine.Host) (engine.Runni
 		return nil, nil, engine.Permanent(err)
 	}
 	w.awaitMemory(ctx)
+	if k := w.spec.Config.Kernel; k != nil && k.Generate != nil {
+		return w.openGenerator(ctx, host)
+	}
 	e, err := block.Open(ctx, host)
 	if err != nil {
 		return nil, nil, err
 	}
-	err = warmUp(e, replica.Description{Batching: w.spec.Config.Batching, Loaded: e.Describe()}, w.spec.Config.WarmupBatches)
+	batch := sync.OnceValues(func() ([]tensor.Tensor, error) {
+		return zeros(replica.Description{Batching: w.spec.Config.Batching, Loaded: e.Describe()})
+	})
+	err = warmUp(e, w.spec.Config.WarmupBatches, func(int) error {
+		inputs, err := batch()
+		if err == nil {
+			_, _, err = e.Run(inputs)
+		}
+		return err
+	})
 	return e, func(d replica.Description) { w.server.Ready(d, w.metered(e)) }, err
 }
 
@@ -75,18 +88,11 @@ func checkFiles(files map[string]*string, folders sandbox.Folders) error {
 
 // warmUp runs full batches of zeros, a round of one for each lane at a time.
 // They are not metered: serving them must not refill the budget of restarts.
-func warmUp(e engine.Engine, d replica.Description, rounds int) error {
-	if rounds == 0 {
-		return nil
-	}
-	inputs, err := zeros(d)
+func warmUp(e engine.Running, rounds int, run func(lane int) error) (err error) {
 	for round := 0; round < rounds && err == nil; round++ {
 		var lanes errgroup.Group
-		for range d.Lanes {
-			lanes.Go(func() error {
-				_, _, err := e.Run(inputs)
-				return err
-			})
+		for lane := range e.Describe().Lanes {
+			lanes.Go(func() error { return run(lane) })
 		}
 		err = lanes.Wait()
 	}

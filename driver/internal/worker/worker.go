@@ -146,11 +146,15 @@ func (w *worker) metered(e engine.Engine) replica.RunFunc {
 		batch := w.meter.Begin(size(inputs))
 		outputs, busy, err := e.Run(inputs)
 		w.meter.End(batch, size(outputs), err == nil)
-		if err != nil && e.Broken().Err() != nil {
-			err = fmt.Errorf("%w: %w", replica.ErrCrashed, err)
-		}
-		return outputs, busy, err
+		return outputs, busy, markCrash(e, err)
 	}
+}
+
+func markCrash(e engine.Running, err error) error {
+	if err != nil && e.Broken().Err() != nil {
+		return fmt.Errorf("%w: %w", replica.ErrCrashed, err)
+	}
+	return err
 }
 
 func size(tensors []tensor.Tensor) (bytes int) {

@@ -19,6 +19,8 @@
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
 #define __shared__ static
+#define __sinf sinf
+#define __cosf cosf
 
 static thread_local const Thread* self;
 static thread_local struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
@@ -36,9 +38,9 @@ inline void __nanosleep(unsigned ns) { usleep(ns / 100); }  // Longer, to spare 
 inline void __trap() { __builtin_trap(); }
 
 // Exchanges alternate between two buffers, so that one barrier is enough.
-inline const uint32_t* exchange(uint32_t mine) {
+inline const uint64_t* exchange(uint64_t mine) {
   static thread_local unsigned turn;
-  uint32_t* all = self->warp->words[turn++ % 2];
+  uint64_t* all = self->warp->words[turn++ % 2];
   all[threadIdx.x % 32] = mine;
   __syncwarp();
   return all;
@@ -46,11 +48,14 @@ inline const uint32_t* exchange(uint32_t mine) {
 
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int mask) {
-  return __builtin_bit_cast(T, exchange(__builtin_bit_cast(uint32_t, value))[threadIdx.x % 32 ^ mask]);
+  uint64_t word = 0;
+  memcpy(&word, &value, sizeof value);
+  memcpy(&value, exchange(word) + (threadIdx.x % 32 ^ mask), sizeof value);
+  return value;
 }
 
 inline int __any_sync(unsigned, int vote) {
-  const uint32_t* votes = exchange(vote != 0);
+  const uint64_t* votes = exchange(vote != 0);
   return memchr(votes, 1, 32 * sizeof *votes) != nullptr;
 }
 

@@ -6,7 +6,7 @@
 
 struct Warp {
   pthread_barrier_t barrier;
-  uint32_t words[2][32];
+  uint64_t words[2][32];
 };
 
 struct Thread {

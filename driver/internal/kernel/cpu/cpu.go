@@ -123,6 +123,11 @@ func (k *Kernel) allocate(plan program.Plan, manifest program.Manifest, launch *
 	if err != nil {
 		return fmt.Errorf("allocate scratch: %w", err)
 	}
+	if plan.Signature.Generates() {
+		// A cache that the task's memory cannot hold then fails the start, and not the first busy hour.
+		_ = unix.Madvise(workspaces, unix.MADV_HUGEPAGE)
+		clear(workspaces)
+	}
 	launch.Workspaces, launch.WorkspaceBytes = address(workspaces), uintptr(manifest.WorkspaceBytes(1))
 
 	for i, resident := range plan.Resident {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"strings"
 	"unsafe"
 
 	"github.com/nomad-caravan/caravan/driver/internal/kernel/ring"
@@ -76,6 +77,8 @@ func (m Manifest) Check(s Signature) error {
 	switch {
 	case m.Version != version:
 		return fmt.Errorf("it was built for ring version %d, want %d: build it again with this release's `caravan kernel build`", m.Version, version)
+	case m.Signature != s.hash() && s.Generates():
+		return fmt.Errorf("it was built for other sizes or resident data than the jobspec's (%s): build it again with `caravan kernel build`", strings.Join(s.constants(), ", "))
 	case m.Signature != s.hash():
 		return fmt.Errorf("it was built for other tensors than the jobspec's (%v): build it again with `caravan kernel build`", s)
 	case m.Scratch > maxScratch || m.BlockScratch > maxScratch:

@@ -13,7 +13,18 @@ import (
 // row, and has no dimension that varies.
 type Signature struct {
 	Inputs, Outputs, Resident []tensor.Spec
+	// Constants are only for a kernel that generates.
+	Constants []Constant
 }
+
+// Constant is an int that the kernel knows as caravan::Scope::Name.
+type Constant struct {
+	Scope, Name string
+	Value       int
+}
+
+// Generates reports whether the kernel is one that generates text.
+func (s Signature) Generates() bool { return len(s.Constants) > 0 }
 
 var elementTypes = map[tensor.Datatype]string{
 	tensor.Bool: "bool", tensor.Uint8: "uint8_t", tensor.Uint16: "uint16_t", tensor.Uint32: "uint32_t", tensor.Uint64: "uint64_t",
@@ -38,6 +49,13 @@ func (s Signature) header() []byte {
 	list("CARAVAN_INPUTS", "const ", s.Inputs)
 	list("CARAVAN_OUTPUTS", "", s.Outputs)
 	list("CARAVAN_RESIDENT", "const ", s.Resident)
+	if s.Generates() {
+		b.WriteString("#define CARAVAN_CONSTANTS(X)")
+		for _, c := range s.Constants {
+			fmt.Fprintf(&b, " X(%s, %s, %d)", c.Scope, c.Name, c.Value)
+		}
+		b.WriteString("\n")
+	}
 	return fmt.Appendf(nil, "%s#define CARAVAN_SIGNATURE %dull\n", &b, s.hash())
 }
 
@@ -57,7 +75,14 @@ func (s Signature) String() string {
 	list("input", s.Inputs)
 	list("output", s.Outputs)
 	list("resident", s.Resident)
-	return strings.Join(parts, "; ")
+	return strings.Join(append(parts, s.constants()...), "; ")
+}
+
+func (s Signature) constants() (parts []string) {
+	for _, c := range s.Constants {
+		parts = append(parts, fmt.Sprintf("%s::%s %d", c.Scope, c.Name, c.Value))
+	}
+	return parts
 }
 
 // RowBytes returns the size of one row of each tensor.

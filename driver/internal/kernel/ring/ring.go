@@ -71,12 +71,21 @@ func New(memory []byte, layout Layout, await Await) *Ring {
 // Run sends a batch to the kernel, and returns a copy of its outputs and how
 // long the kernel spent on it.
 func (r *Ring) Run(rows int, inputs [][]byte) ([][]byte, time.Duration, error) {
+	s := r.take()
+	defer r.release(s)
+	return r.run(s, rows, inputs)
+}
+
+// RunOn is Run for a batch that needs what is in one lane's scratch. It takes one
+// batch a lane at a time, on a ring that gets no Run.
+func (r *Ring) RunOn(lane, rows int, inputs [][]byte) ([][]byte, time.Duration, error) {
+	return r.run(&r.slots[lane*SlotsPerLane], rows, inputs)
+}
+
+func (r *Ring) run(s *Slot, rows int, inputs [][]byte) ([][]byte, time.Duration, error) {
 	if err := r.check(rows, inputs); err != nil {
 		return nil, 0, err
 	}
-	s := r.take()
-	defer r.release(s)
-
 	rest := s.memory
 	for _, data := range inputs {
 		rest = rest[padded(copy(rest, data)):]

@@ -1,0 +1,104 @@
+package driver
+
+import (
+	"errors"
+	"os"
+	"testing"
+
+	"github.com/nomad-caravan/caravan/internal/refllama"
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/internal/testenv"
+)
+
+func generating(source string, generate tree) tree {
+	generate["tokenizer"] = "local/tokenizer.bin"
+	return tree{"kernel": tree{"source": source, "generate": generate}, "batching": tree{"policy": "continuous"}}
+}
+
+func newLlama(t *testing.T, m *refllama.Model, change func(config tree)) *fixture {
+	config := generating("local/llama.cu", tree{"checkpoint": "local/model.bin"})
+	change(config)
+	f := newFixture(t, config)
+	source, err := os.ReadFile(testenv.Path(t, "examples/llama/llama.cu"))
+	must(t, err)
+	f.write("local/llama.cu", string(source))
+	_, _, err = m.Write(f.path("local"))
+	must(t, err)
+	return f
+}
+
+// complete generates n tokens at temperature 0, within a cache's first block.
+func (f *fixture) complete(prompt string, n int) (text string, err error) {
+	conn, err := replica.Dial(f.t.Context(), f.addr, "")
+	if err != nil {
+		return "", err
+	}
+	defer conn.Close()
+	chunk := replica.Chunk{Blocks: []int32{0}, Sample: true, Sampling: replica.Sampling{TopP: 1}}
+	for {
+		m, err := conn.Receive()
+		switch m := m.(type) {
+		case nil:
+			return "", err
+		case replica.Lend:
+			if m.Lane == 0 {
+				conn.Send(replica.Tokenize{Prompt: replica.Prompt{Text: prompt}})
+			}
+		case replica.Tokenized:
+			chunk.Tokens = m.Tokens
+			conn.Send(replica.Step{Chunks: []replica.Chunk{chunk}})
+		case replica.Stepped:
+			if m.Failure != "" {
+				return "", errors.New(m.Failure)
+			}
+			if text, n = text+string(m.Sampled[0].Text), n-1; n == 0 {
+				return text, nil
+			}
+			chunk.Position, chunk.Tokens = chunk.Position+len(chunk.Tokens), []int32{m.Sampled[0].ID}
+			conn.Send(replica.Step{Chunks: []replica.Chunk{chunk}})
+		}
+	}
+}
+
+func TestAKernelThatGeneratesServesStepsAndCountsThemAsBatches(t *testing.T) {
+	t.Parallel()
+	m := refllama.New(refllama.Small, 1)
+	f := newLlama(t, m, func(config tree) { config["warmup_batches"] = 1 }).start()
+	if got, err := f.complete("the sea", 8); err != nil || got != m.Greedy("the sea", 8) {
+		t.Errorf("got %q, %v, want %q", got, err, m.Greedy("the sea", 8))
+	}
+	if got := f.status().BatchesDone; got != 8 {
+		t.Errorf("got %d batches, want 8", got)
+	}
+}
+
+func TestAStepThatNeverEndsIsAHang(t *testing.T) {
+	t.Parallel()
+	config := generating("local/stuck.cu", tree{"context": 16})
+	config["hang_timeout"] = "2s"
+	f := newFixture(t, config)
+	f.write("local/tokenizer.bin", string(refllama.New(refllama.Small, 1).Tokenizer()))
+	f.write("local/stuck.cu", "#include <caravan/generate.h>\nvoid stuck(const caravan::Step&) { for (volatile bool on = true; on;) {} }\nCARAVAN_KERNEL(stuck);")
+	if text, err := f.start().complete("a", 1); err == nil {
+		t.Errorf("got %q, want an error", text)
+	}
+	f.awaitStarts(2)
+	wantText(t, f.status().LastError, "hang_timeout")
+}
+
+func TestBadKernelsThatGenerateFailWithoutARestart(t *testing.T) {
+	t.Parallel()
+	m := refllama.New(refllama.Small, 1)
+	f := newLlama(t, m, func(tree) {})
+	must(t, os.Truncate(f.path("local/model.bin"), 1000))
+	wantFinal(t, f.tryStart(t.Context()), "kernel.generate.checkpoint", "model.bin: it is cut off")
+
+	f = newLlama(t, m, func(config tree) { delete(config, "batching") })
+	wantFinal(t, f.tryStart(t.Context()), `batching.policy: got "priority", want "continuous"`)
+
+	f = newFixture(t, tree{"batching": tree{"policy": "continuous"}})
+	wantFinal(t, f.tryStart(t.Context()), "batching.policy", "a kernel with a generate block")
+
+	f = newFixture(t, generating("local/puppet.cu", tree{"checkpoint": "../../other/model.bin"}))
+	wantFinal(t, f.tryStart(t.Context()), `kernel.generate.checkpoint: "../../other/model.bin" is refused`)
+}

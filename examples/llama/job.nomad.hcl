@@ -1,0 +1,114 @@
+variable "weights" {
+  description = "The absolute path of a llama2.c checkpoint, under the driver's allow_paths."
+  type        = string
+}
+
+variable "tokenizer" {
+  description = "The absolute path of its tokenizer."
+  type        = string
+}
+
+variable "max_rows" {
+  description = "The most tokens in one step."
+  type        = number
+  default     = 64
+}
+
+variable "cache_tokens" {
+  description = "The tokens that a lane's cache holds, for all of its sequences."
+  type        = number
+  default     = 8192
+}
+
+variable "cpu" {
+  description = "In MHz. On the CPU backend, each core's worth gets a lane."
+  type        = number
+  default     = 1000
+}
+
+variable "memory" {
+  description = "In MiB. On the CPU backend it must hold the weights, and a cache for each lane."
+  type        = number
+  default     = 1024
+}
+
+variable "count" {
+  description = "How many replicas to run."
+  type        = number
+  default     = 1
+}
+
+variable "provider" {
+  description = "Where the replicas register: nomad or consul."
+  type        = string
+  default     = "nomad"
+}
+
+variable "gpu" {
+  description = "Run on a whole GPU."
+  type        = bool
+  default     = false
+}
+
+job "llama" {
+  group "llama" {
+    count = var.count
+
+    network {
+      port "infer" {}
+    }
+
+    service {
+      name     = "llama"
+      port     = "infer"
+      provider = var.provider
+      tags     = ["caravan"]
+
+      check {
+        type     = "http"
+        path     = "/ready"
+        interval = "2s"
+        timeout  = "1s"
+      }
+    }
+
+    task "llama" {
+      driver       = "kernel"
+      kill_timeout = "30s"
+
+      # Base64 keeps the template from reading C's braces as its own.
+      template {
+        destination = "local/llama.cu"
+        data        = "{{ base64Decode \"${filebase64("llama.cu")}\" }}"
+      }
+
+      config {
+        kernel {
+          source = "local/llama.cu"
+
+          generate {
+            checkpoint   = var.weights
+            tokenizer    = var.tokenizer
+            cache_tokens = var.cache_tokens
+          }
+        }
+
+        batching {
+          policy   = "continuous"
+          max_rows = var.max_rows
+        }
+      }
+
+      resources {
+        cpu    = var.cpu
+        memory = var.memory
+
+        dynamic "device" {
+          for_each = var.gpu ? ["nvidia/gpu"] : []
+          labels   = [device.value]
+          content {}
+        }
+      }
+    }
+  }
+}
