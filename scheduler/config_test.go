@@ -39,6 +39,7 @@ func TestAConfigIsTheSameHoweverItIsSaved(t *testing.T) {
 	const clean = "queue {\n max_bytes = \"1MiB\"\n max_requests = 8\n}\nrequests { timeout = \"90s\" }\n"
 	for _, text := range []string{
 		clean, "\uFEFF" + strings.ReplaceAll(clean, "\n", "\r\n"), strings.TrimSpace(clean),
+		strings.ReplaceAll("# Ours\n"+clean, "\n", "\r"),
 		strings.NewReplacer(`"1MiB"`, "1024 * 1024", "= 8", `= "8"`, "90s", " 1m30s").Replace(clean),
 	} {
 		if got, err := loadText(t, text); err != nil || got != want {

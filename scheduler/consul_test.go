@@ -16,7 +16,7 @@ func TestAConsulThatFailsListsNothingAndGoesBackLosesNoReplica(t *testing.T) {
 		index    int // 0 is a failure
 		services string
 	}
-	w := startWorker(t, echoing(tensor.Int32, 8, 1), echo)
+	w := startWorker(t, echoing(tensor.Int32, 8), echo)
 	asked, answers := make(chan string), make(chan answer, 1)
 	consul := httptest.NewServer(http.HandlerFunc(func(rw http.ResponseWriter, r *http.Request) {
 		rw.Header().Set("X-Consul-LastContact", "0")

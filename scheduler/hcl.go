@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -30,6 +31,8 @@ func decodeFile(path string, into keys) error {
 	if err != nil {
 		return fmt.Errorf("read the config: %w", err)
 	}
+	// HCL ends no line at a lone CR, so a first comment would hide the whole file.
+	text = regexp.MustCompile("\r\n?").ReplaceAll(text, []byte("\n"))
 	file, diagnostics := hclsyntax.ParseConfig(text, path, hcl.InitialPos)
 	if diagnostics.HasErrors() {
 		return diagnostics[0]

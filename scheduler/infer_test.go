@@ -198,6 +198,8 @@ func (r *rig) spy(t *testing.T, see func(http.ResponseWriter, *http.Request) (an
 	proxy.Transport, proxy.ErrorHandler = r.client.Transport, func(http.ResponseWriter, *http.Request, error) {}
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 		if req.Method == http.MethodGet || !see(w, req) {
+			// Else the reply's first bytes close a body that the proxy may read once more.
+			_ = http.NewResponseController(w).EnableFullDuplex()
 			proxy.ServeHTTP(w, req)
 		}
 	}))
