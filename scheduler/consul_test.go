@@ -21,7 +21,7 @@ func TestAConsulThatFailsListsNothingAndGoesBackLosesNoReplica(t *testing.T) {
 	consul := httptest.NewServer(http.HandlerFunc(func(rw http.ResponseWriter, r *http.Request) {
 		rw.Header().Set("X-Consul-LastContact", "0")
 		if r.URL.Path != "/v1/catalog/services" {
-			fmt.Fprintf(rw, `[{"ServiceName":"m","Address":"127.0.0.1","ServicePort":%d}]`, w.web.Listener.Addr().(*net.TCPAddr).Port)
+			fmt.Fprintf(rw, `[{"ServiceName":"m","ServiceTags":["caravan"],"Address":"127.0.0.1","ServicePort":%d}]`, w.web.Listener.Addr().(*net.TCPAddr).Port)
 			return
 		}
 		select {

@@ -54,4 +54,16 @@ const (
 	Rest Figure = "rest"
 	// Failures is how many batches a replica has failed since it last served one.
 	Failures Figure = "failures"
+
+	// The rest are known only of OpenAI servers. For those, a row is a request, a
+	// lane is a slot, and [Latency] and [Rate] are of tokens.
+
+	// Slots is how many requests the server runs at once.
+	Slots Figure = "slots"
+	// Cached is the part of this request's prompt that the server is thought to hold, from 0 to 1.
+	Cached Figure = "cached"
+	// Intake is the uncached text that the server was sent in about the last minute, in lengths of this prompt.
+	Intake Figure = "intake"
+	// CacheUse is the part of its key-value cache that the server says is in use, from 0 to 1.
+	CacheUse Figure = "cache_use"
 )

@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"regexp"
-	"slices"
 
 	consul "github.com/hashicorp/consul/api"
 )
@@ -26,7 +25,7 @@ func (c Consul) List(ctx context.Context, index uint64) ([]Instance, uint64, err
 	}
 	var services []string
 	for name, tags := range catalog {
-		if slices.Contains(tags, Tag) {
+		if Tagged(tags) {
 			services = append(services, name)
 		}
 	}
@@ -38,11 +37,14 @@ func (c Consul) List(ctx context.Context, index uint64) ([]Instance, uint64, err
 var nomadServiceID = regexp.MustCompile(`^_nomad-task-([0-9a-f-]{36})-`)
 
 func (c Consul) instances(ctx context.Context, service string) (instances []Instance, err error) {
-	entries, _, err := c.Client.Catalog().Service(service, Tag, new(consul.QueryOptions).WithContext(ctx))
+	entries, _, err := c.Client.Catalog().Service(service, "", new(consul.QueryOptions).WithContext(ctx))
 	if err != nil {
 		return nil, fmt.Errorf("read Consul's service %q: %w", service, err)
 	}
 	for _, e := range entries {
+		if !Tagged(e.ServiceTags) {
+			continue
+		}
 		i := instance(e.ServiceName, e.ServiceTags, cmp.Or(e.ServiceAddress, e.Address), e.ServicePort)
 		if match := nomadServiceID.FindStringSubmatch(e.ServiceID); match != nil {
 			i.AllocID = match[1]

@@ -16,10 +16,10 @@ import (
 	"golang.org/x/sync/errgroup"
 )
 
-// Tag marks the services that are replicas.
-const Tag = "caravan"
-
 const (
+	replicaTag  = "caravan"
+	openAITag   = "caravan.openai"
+	slotsTag    = "caravan.slots="
 	modelTag    = "caravan.model="
 	pipelineTag = "caravan.pipeline="
 	delayTag    = "caravan.delay="
@@ -40,6 +40,14 @@ type Instance struct {
 	Addr, AllocID, JobID string
 	// Pipeline and Delay are the values of the tags that say how to route.
 	Pipeline, Delay string
+	// Joined marks an OpenAI server under another driver, and Slots is its tag's value.
+	Joined bool
+	Slots  string
+}
+
+// Tagged reports whether a service with those tags is a replica.
+func Tagged(tags []string) bool {
+	return slices.Contains(tags, replicaTag) || slices.Contains(tags, openAITag)
 }
 
 // Source lists replicas.
@@ -104,7 +112,7 @@ func instance(service string, tags []string, host string, port int) Instance {
 
 // Describe returns what a service's name and tags say of its instances.
 func Describe(service string, tags []string) Instance {
-	i := Instance{Model: service}
+	i := Instance{Model: service, Joined: slices.Contains(tags, openAITag)}
 	for _, t := range tags {
 		if name, ok := strings.CutPrefix(t, modelTag); ok && strings.TrimSpace(name) != "" {
 			i.Model = strings.TrimSpace(name)
@@ -112,6 +120,8 @@ func Describe(service string, tags []string) Instance {
 			i.Pipeline = strings.TrimSpace(value)
 		} else if value, ok := strings.CutPrefix(t, delayTag); ok {
 			i.Delay = strings.TrimSpace(value)
+		} else if value, ok := strings.CutPrefix(t, slotsTag); ok {
+			i.Slots = strings.TrimSpace(value)
 		}
 	}
 	return i

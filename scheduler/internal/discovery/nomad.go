@@ -3,7 +3,6 @@ package discovery
 import (
 	"context"
 	"fmt"
-	"slices"
 
 	nomad "github.com/hashicorp/nomad/api"
 
@@ -29,7 +28,7 @@ func (n Nomad) List(ctx context.Context, index uint64) ([]Instance, uint64, erro
 	var services []nomadService
 	for _, namespace := range namespaces {
 		for _, s := range namespace.Services {
-			if slices.Contains(s.Tags, Tag) {
+			if Tagged(s.Tags) {
 				services = append(services, nomadService{namespace.Namespace, s.ServiceName})
 			}
 		}
@@ -45,7 +44,7 @@ func (n Nomad) instances(ctx context.Context, s nomadService) (instances []Insta
 		return nil, fmt.Errorf("read Nomad's service %q: %w", s.name, err)
 	}
 	for _, r := range registrations {
-		if slices.Contains(r.Tags, Tag) {
+		if Tagged(r.Tags) {
 			i := instance(r.ServiceName, r.Tags, r.Address, r.Port)
 			i.Namespace, i.AllocID, i.JobID = r.Namespace, r.AllocID, r.JobID
 			instances = append(instances, i)

@@ -48,6 +48,8 @@ type Dispatcher struct {
 	namespaces map[model.Endpoint]string
 	managed    map[scaling.Name]Managed
 	placer     *api.Placer
+	hasJoined  bool
+	peers      model.Peers
 }
 
 type key struct{ namespace, name string }
@@ -107,6 +109,7 @@ func (d *Dispatcher) relistLocked() {
 		instances = append(instances, d.sources[source].instances...)
 	}
 	instances = slices.DeleteFunc(instances, func(i discovery.Instance) bool { return retiring[i.AllocID] })
+	d.hasJoined = slices.ContainsFunc(instances, func(i discovery.Instance) bool { return i.Joined })
 	listed, managed := d.endpointsLocked(instances), map[key]*Managed{}
 	for name, m := range d.managed {
 		k := key{name.Namespace, name.Name}
@@ -130,11 +133,15 @@ func (d *Dispatcher) relistLocked() {
 	}
 }
 
+func endpointOf(i discovery.Instance) model.Endpoint {
+	return model.Endpoint{Addr: i.Addr, AllocID: i.AllocID, JobID: i.JobID, Joined: i.Joined, Slots: i.Slots}
+}
+
 func (d *Dispatcher) endpointsLocked(instances []discovery.Instance) map[key][]model.Endpoint {
 	type place struct{ model, addr, allocID string }
 	listed, seen, learnt := map[key][]model.Endpoint{}, map[place]bool{}, map[model.Endpoint]string{}
 	for _, i := range instances {
-		e := model.Endpoint{Addr: i.Addr, AllocID: i.AllocID, JobID: i.JobID}
+		e := endpointOf(i)
 		if i.Namespace == "" {
 			learnt[e] = cmp.Or(d.namespaces[e], d.config.Namespace)
 		}

@@ -3,12 +3,14 @@ package dispatch
 import (
 	"context"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/scheduler/internal/hop"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 )
 
@@ -22,33 +24,42 @@ const (
 	steadyAfter = time.Second
 )
 
-// link keeps a connection to one replica. The model's lock guards conn.
+// link keeps a connection to one replica. The model's lock guards conn and hangUp.
 type link struct {
 	stop context.CancelFunc
 	conn *replica.Conn
+	// hangUp ends the present connection, if there is one.
+	hangUp func()
+
+	// client makes a server's calls, and called says that it has since the last look.
+	client hop.Client
+	called atomic.Bool
+	doubts chan struct{}
 
 	log      hclog.Logger
 	wasReady bool // on this connection
 }
 
-func (l *link) hangUp() {
-	if l.conn != nil {
-		l.conn.Close()
-	}
-}
-
 func (m *Model) startLink(r *model.Replica) *link {
 	ctx, stop := context.WithCancel(m.d.ctx)
-	l := &link{stop: stop, log: m.d.config.Log.With("model", m.name, "addr", r.Addr, "alloc", r.AllocID)}
+	l := &link{
+		stop: stop, hangUp: func() {}, client: hop.Client{Addr: r.Addr, Dialer: callDialer}, doubts: make(chan struct{}, 1),
+		log: m.d.config.Log.With("model", m.name, "addr", r.Addr, "alloc", r.AllocID),
+	}
 	m.d.running.Go(func() { m.keepLinked(ctx, l, r) })
 	return l
 }
 
 func (m *Model) keepLinked(ctx context.Context, l *link, r *model.Replica) {
+	defer l.client.Close()
+	converse := m.converse
+	if r.Joined {
+		converse = m.probe
+	}
 	delays := backoff.ExponentialBackOff{InitialInterval: firstRedial, MaxInterval: longestRedial, Multiplier: redialGrowth, RandomizationFactor: 0.2}
 	for ctx.Err() == nil {
 		began := time.Now()
-		err := m.converse(ctx, l, r)
+		err := converse(ctx, l, r)
 		m.update(func(now time.Time) { l.conn, err = nil, m.state.Disconnected(now, r, err) })
 		if l.wasReady {
 			l.wasReady = false
@@ -74,17 +85,11 @@ func (m *Model) converse(ctx context.Context, l *link, r *model.Replica) error {
 		return err
 	}
 	defer conn.Close()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
 	defer context.AfterFunc(ctx, conn.Close)()
-	// A replica is dropped under the lock, and must hear of nothing after that.
-	tell := func(event func(now time.Time)) {
-		m.update(func(now time.Time) {
-			if ctx.Err() == nil {
-				event(now)
-			}
-		})
-	}
-	tell(func(time.Time) {
-		l.conn = conn
+	m.tell(ctx, func(time.Time) {
+		l.conn, l.hangUp = conn, conn.Close
 		m.state.Connected(r)
 	})
 
@@ -99,9 +104,22 @@ func (m *Model) converse(ctx context.Context, l *link, r *model.Replica) error {
 			}
 			l.wasReady = true
 			l.log.Info("replica is ready")
+			if ready.Description.Slots > 0 {
+				m.d.running.Go(func() { m.watchEngine(ctx, l, r) })
+			}
 		}
-		tell(func(now time.Time) { m.state.Receive(now, r, message) })
+		m.tell(ctx, func(now time.Time) { m.state.Receive(now, r, message) })
 	}
+}
+
+// tell is [Model.update] for a link. A replica is dropped under the lock, which
+// ends its context, and it must hear of nothing after that.
+func (m *Model) tell(ctx context.Context, event func(now time.Time)) {
+	m.update(func(now time.Time) {
+		if ctx.Err() == nil {
+			event(now)
+		}
+	})
 }
 
 func (m *Model) checkNamespace(r *model.Replica, d replica.Description) error {

@@ -119,7 +119,7 @@ func (d *Dispatcher) Woken() <-chan struct{} { return d.woken }
 type Usage struct {
 	// Rows is of the requests under way, and Calls counts all that have come.
 	Rows, Calls int
-	// Batches counts those running on each replica that has some or may be sent some.
+	// Batches counts those, or the calls, running on each replica that has some or may be sent some.
 	// Like Ready, it is by allocation.
 	Batches map[string]int
 	Ready   map[string]scaling.Loaded
@@ -151,6 +151,7 @@ func (m *Model) usage() Usage {
 			if !d.Unbatched {
 				loaded.Rows *= d.Batching.MaxRows
 			}
+			loaded.Rows += d.Slots
 			for _, resident := range d.Resident {
 				loaded.Bytes += resident.Bytes
 			}

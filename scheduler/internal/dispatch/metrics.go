@@ -30,7 +30,7 @@ func newMetrics(registry prometheus.Registerer, status func() api.Status) *metri
 	seconds := []float64{.0001, .00025, .0005, .001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 30, 60}
 	return &metrics{
 		requests: counter("caravan_requests_total", "Inference requests that have ended.", "model", "outcome"),
-		retries:  counter("caravan_retries_total", "Times that a request was put in a batch again.", "model"),
+		retries:  counter("caravan_retries_total", "Times that a request was sent to a replica again.", "model"),
 		batches:  counter("caravan_batches_total", "Batches that have ended.", "model", "fate"),
 		wait:     histogram("caravan_request_wait_seconds", "Time in the queue, until a request reached a replica or ended.", seconds, "model", "priority"),
 		run:      histogram("caravan_request_run_seconds", "Time from when a request reached a replica until it ended.", seconds, "model"),
@@ -96,7 +96,7 @@ func (m *modelMetrics) finished(r api.Request, queued bool) {
 	if queued {
 		m.wait[r.Priority].Observe(r.WaitSeconds)
 	}
-	if r.BatchRows > 0 {
+	if r.BatchRows > 0 || r.Replica != "" {
 		m.run.Observe(r.RunSeconds)
 		m.retries.Add(float64(r.Retries))
 	}

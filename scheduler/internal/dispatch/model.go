@@ -52,6 +52,7 @@ func (d *Dispatcher) startModel(k key) (m *Model, err error) {
 	if m.alarm, err = alarm.New(); err != nil {
 		return nil, err
 	}
+	m.state.Divide(d.peers)
 	m.metrics = d.metrics.forModel(m.name)
 	d.running.Go(func() {
 		for m.alarm.Wait() {
@@ -86,6 +87,9 @@ func (m *Model) act(a model.Actions) {
 	for _, s := range a.Send {
 		m.links[s.To].conn.Send(s.Message)
 	}
+	for _, slot := range a.Begun {
+		slot.Request.Call.Begin(slot.On)
+	}
 	for _, r := range a.HangUp {
 		m.links[r].hangUp()
 	}
@@ -97,7 +101,9 @@ func (m *Model) act(a model.Actions) {
 		m.metrics.ran(ran)
 	}
 	for _, req := range a.Ended {
-		close(req.Done)
+		if close(req.Done); req.Call != nil {
+			req.Call.Interrupt()
+		}
 	}
 
 	if m.outdated && len(m.links) == 0 {

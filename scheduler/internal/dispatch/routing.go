@@ -26,7 +26,7 @@ type routingTags struct{ pipeline, delay string }
 func tagsOf(instances []discovery.Instance) map[model.Endpoint]routingTags {
 	tags := map[model.Endpoint]routingTags{}
 	for _, i := range instances {
-		tags[model.Endpoint{Addr: i.Addr, AllocID: i.AllocID, JobID: i.JobID}] = routingTags{i.Pipeline, i.Delay}
+		tags[endpointOf(i)] = routingTags{i.Pipeline, i.Delay}
 	}
 	return tags
 }

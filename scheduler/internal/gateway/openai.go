@@ -42,6 +42,8 @@ type openAICall struct {
 	meter dispatch.Meter
 	// events is nil until a stream has begun. From then on an error is sent as its last event.
 	events *openai.EventWriter
+	// told says that the client has had a server's own account of a failure, and needs no other.
+	told bool
 
 	silence        *time.Timer
 	silenceTimeout time.Duration
@@ -59,7 +61,7 @@ func (g *gateway) serveOpenAI(c *openAICall) {
 	err := g.answerOpenAI(c)
 	c.end(c.w.Header(), err)
 	switch {
-	case err == nil:
+	case err == nil, c.told:
 	case c.events != nil:
 		_ = c.events.Send(openai.NewErrorBody(err)) // Only a client that left can make it fail.
 	default:

@@ -1,12 +1,198 @@
 package gateway
 
 import (
+	"bufio"
+	"bytes"
+	"cmp"
 	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"strconv"
+	"strings"
+	"time"
 
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/dispatch"
+	"github.com/nomad-caravan/caravan/scheduler/internal/hop"
+	"github.com/nomad-caravan/caravan/scheduler/internal/model"
+	"github.com/nomad-caravan/caravan/scheduler/internal/openai"
+	"github.com/nomad-caravan/caravan/scheduler/internal/prefix"
 )
 
-// proxy passes a call on to a server.
-func (g *gateway) proxy(_ context.Context, c *openAICall) error {
-	return api.Errorf(api.Unavailable, "model %q has no server to pass the request on to", c.model.Name())
+const (
+	// maxReplyBytes holds OpenAI's largest batch of embeddings, as text.
+	maxReplyBytes = 256 << 20
+	maxEventBytes = 16 << 20
+	// leastTimedTokens is how many a stream needs for its pace to say something of its server.
+	leastTimedTokens = 8
+)
+
+// relay is a call on its way through a server.
+type relay struct {
+	*openAICall
+	stall time.Duration
+	// reply, unless nil, has come whole and is yet to be sent, with that body.
+	reply *http.Response
+	body  []byte
+}
+
+// proxy passes a call on to a server. A reply that is not a stream is sent once its
+// slot is free, so it can be tried again until its last byte, and waits for no client.
+func (g *gateway) proxy(ctx context.Context, c *openAICall) error {
+	header := c.r.Header
+	header.Del("Content-Encoding") // The body has been inflated,
+	header.Del("Accept-Encoding")  // and the reply must be read.
+	header.Set("Content-Type", "application/json")
+	header.Set(api.HeaderRequestID, c.request.ID)
+	c.request.Call = &model.Call{Prompt: prefix.NewPrompt(c.in.Tools, c.in.Prompt)}
+
+	r := &relay{openAICall: c, stall: g.StallTimeout}
+	err := c.model.Call(ctx, &c.request, r.try)
+	if r.reply != nil {
+		r.copyHeader(r.reply)
+		c.w.Header().Set("Content-Length", strconv.Itoa(len(r.body)))
+		c.w.WriteHeader(r.reply.StatusCode)
+		_, _ = pacedWriter{ResponseWriter: c.w, stall: r.stall}.Write(r.body) // Only a client that left can make it fail.
+		c.told = true
+	}
+	return err
+}
+
+func (r *relay) try(ctx context.Context, server dispatch.Server) model.CallResult {
+	r.progress()
+	r.w.Header().Set(api.HeaderReplica, server.Name)
+	resp, err := server.Client.Do(ctx, hop.Request{Method: http.MethodPost, Target: r.r.URL.RequestURI(), Header: r.r.Header, Body: r.in.BodyFor(server.Model)})
+	if op, ok := errors.AsType[*net.OpError](err); ok && op.Op == "dial" {
+		return model.CallResult{Fate: model.Refused, Err: fmt.Errorf("replica %s cannot be reached: %w", server.Name, err)}
+	}
+	if err != nil {
+		return r.broken(server, err)
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode == http.StatusOK && strings.HasPrefix(resp.Header.Get("Content-Type"), openai.EventStream) {
+		return r.stream(server, resp)
+	}
+	return r.collect(server, resp)
+}
+
+// broken is the result of a reply that did not come whole.
+func (r *relay) broken(server dispatch.Server, err error) model.CallResult {
+	if r.events == nil {
+		return model.CallResult{Fate: model.Lost, Err: fmt.Errorf("replica %s failed before it had answered: %w", server.Name, err)}
+	}
+	return model.CallResult{Fate: model.Failed, Err: fmt.Errorf("replica %s failed in the middle of its answer: %w", server.Name, err)}
+}
+
+// copyHeader keeps Caravan's own, since the request is known by those.
+func (r *relay) copyHeader(from *http.Response) {
+	from.Header.Del(api.HeaderRequestID)
+	from.Header.Del(api.HeaderReplica)
+	hop.CopyHeader(r.w.Header(), from)
+}
+
+func (r *relay) collect(server dispatch.Server, resp *http.Response) model.CallResult {
+	var body bytes.Buffer
+	body.Grow(int(min(max(resp.ContentLength, 0), writeBytes)) + bytes.MinRead)
+	switch _, err := body.ReadFrom(io.LimitReader(resp.Body, maxReplyBytes+1)); {
+	case err != nil:
+		return r.broken(server, err)
+	case body.Len() > maxReplyBytes:
+		return model.CallResult{Err: api.Errorf(api.TooLarge, "the reply is over the limit of %d bytes; ask for less", maxReplyBytes)}
+	case resp.StatusCode >= http.StatusBadRequest:
+		return r.refused(server, resp, body.Bytes())
+	}
+	r.reply, r.body = resp, body.Bytes()
+	if usage, found := openai.FindUsage(r.body); found {
+		r.meter.Usage(usage)
+	}
+	return model.CallResult{Fate: model.Served}
+}
+
+// refused passes on a server's error, and puts it in OpenAI's form if it is in another.
+func (r *relay) refused(server dispatch.Server, resp *http.Response, body []byte) (result model.CallResult) {
+	message, inForm := openai.ReadError(body)
+	outcome := api.Invalid
+	switch status := resp.StatusCode; {
+	case status == http.StatusServiceUnavailable:
+		return model.CallResult{Fate: model.Refused, Err: api.Errorf(api.Unavailable, "replica %s refused the request: %.1000s", server.Name, message)}
+	case status >= http.StatusInternalServerError:
+		outcome, result.Fate = api.Failed, model.Failed
+	case status == http.StatusTooManyRequests:
+		outcome = api.QueueFull
+	case status == http.StatusUnprocessableEntity: // FastAPI's word for a bad parameter.
+		resp.StatusCode = http.StatusBadRequest
+	}
+	result.Err = api.Errorf(outcome, "replica %s answered %s: %.1000s", server.Name, resp.Status, message)
+	if r.reply, r.body = resp, body; !inForm {
+		r.body, _ = json.Marshal(openai.NewErrorBody(result.Err)) // It is only strings.
+		resp.Header.Set("Content-Type", "application/json")
+	}
+	return result
+}
+
+// stream sends nothing, not even the header, until there is an event. Until then the call can be tried again.
+func (r *relay) stream(server dispatch.Server, resp *http.Response) model.CallResult {
+	var seen tally
+	defer func() { r.meter.Usage(seen.usage) }()
+	scanner := bufio.NewScanner(resp.Body)
+	scanner.Buffer(nil, maxEventBytes)
+	scanner.Split(openai.SplitEvents)
+	for scanner.Scan() {
+		if r.events == nil {
+			r.copyHeader(resp)
+			r.events = openai.NewEventWriter(r.w, r.stall)
+		}
+		if _, err := r.events.Write(scanner.Bytes()); err != nil {
+			return model.CallResult{Err: err}
+		}
+		for data := range openai.Data(scanner.Bytes()) { // A comment is no progress.
+			r.progress()
+			seen.add(data, &r.meter)
+		}
+	}
+	switch err := scanner.Err(); {
+	case seen.failure != "":
+		r.told = true
+		return model.CallResult{Fate: model.Failed, Err: fmt.Errorf("replica %s sent an error: %.1000s", server.Name, seen.failure)}
+	case !seen.done && (err != nil || !seen.finished): // Some servers never send [DONE].
+		return r.broken(server, cmp.Or(err, io.ErrUnexpectedEOF))
+	}
+	return model.CallResult{Fate: model.Served, TokenTime: seen.tokenTime()}
+}
+
+// tally is what has passed in a stream.
+type tally struct {
+	tokens         int
+	first, last    time.Time
+	usage          openai.Usage
+	finished, done bool
+	failure        string
+}
+
+func (t *tally) add(data []byte, meter *dispatch.Meter) {
+	switch {
+	case openai.IsDone(data):
+		t.done = true
+	case openai.IsError(data):
+		t.failure = string(data)
+	case openai.HasToken(data):
+		t.tokens, t.last = t.tokens+1, time.Now()
+		t.first = cmp.Or(t.first, t.last)
+		meter.Token(t.last)
+	}
+	t.finished = t.finished || openai.HasFinish(data)
+	if usage, found := openai.FindUsage(data); found { // A server may give the running total in every event.
+		t.usage = usage
+	}
+}
+
+func (t *tally) tokenTime() time.Duration {
+	if t.tokens < leastTimedTokens {
+		return 0
+	}
+	return t.last.Sub(t.first) / time.Duration(t.tokens-1)
 }

@@ -50,16 +50,21 @@ type history struct {
 }
 
 func (h *history) add(now time.Time, f *flight, busy time.Duration, lanes int) {
+	h.note(now, now.Sub(f.started), f.rows*lanes)
+	h.busy, h.busyAt = h.busyPart(now)+(1-fade(busy))/float64(lanes), now
+}
+
+// note takes a latency, and the rows that the whole replica could run in that time.
+func (h *history) note(now time.Time, took time.Duration, rows int) {
 	if now.After(h.staleAt) {
 		h.samples = 0
 	}
-	took := max(now.Sub(f.started), time.Microsecond)
+	took = max(took, time.Microsecond)
 	i := h.samples % historySamples
-	h.latencies[i], h.rates[i] = took.Seconds(), float64(f.rows*lanes)/took.Seconds()
+	h.latencies[i], h.rates[i] = took.Seconds(), float64(rows)/took.Seconds()
 	h.samples++
 	h.latency, h.rate = h.median(h.latencies), h.median(h.rates)
 	h.staleAt = now.Add(historyLife + time.Duration(historyLifeBatches*h.latency*float64(time.Second)))
-	h.busy, h.busyAt = h.busyPart(now)+(1-fade(busy))/float64(lanes), now
 }
 
 func (h *history) median(samples [historySamples]float64) float64 {
@@ -101,6 +106,11 @@ func (c *candidate) Label(key string) string {
 }
 
 func (c *candidate) Figure(f pipeline.Figure) (float64, bool) {
+	if c.description.Slots > 0 {
+		if value, known, own := c.serverFigure(f); own {
+			return value, known
+		}
+	}
 	now := &c.model.now
 	switch f {
 	case pipeline.InFlight:

@@ -39,6 +39,8 @@ type Actions struct {
 	// Dial starts connecting to a replica, again and again, and Drop stops for good.
 	Dial, Drop []*Replica
 	Send       []Send
+	// Begun is the calls that have been given a slot.
+	Begun []Slot
 	// HangUp ends a replica's present connection.
 	HangUp []*Replica
 	// Ended holds each request that Submit admitted, exactly once.
@@ -108,6 +110,8 @@ type Model struct {
 	homes     *simplelru.LRU[string, *Replica]
 	homebound []*Request
 
+	calling
+
 	actions, spare Actions
 }
 
@@ -141,8 +145,9 @@ func (m *Model) Step(now time.Time) Actions {
 // emptied keeps the memory of the lists that every request passes through.
 func (a Actions) emptied() Actions {
 	clear(a.Send)
+	clear(a.Begun)
 	clear(a.Ended)
-	return Actions{Send: a.Send[:0], Ended: a.Ended[:0], Ran: a.Ran[:0]}
+	return Actions{Send: a.Send[:0], Begun: a.Begun[:0], Ended: a.Ended[:0], Ran: a.Ran[:0]}
 }
 
 // reached reports whether a time has come, and if not, asks to be woken for it.
@@ -185,6 +190,7 @@ func (m *Model) review() {
 		}
 	}
 	ready := len(m.ready) > 0
+	m.reviewServers()
 	since(&m.unready, !ready, m.now)
 	since(&m.empty, len(m.replicas) == 0, m.now)
 	if !ready {
@@ -202,7 +208,10 @@ func (m *Model) review() {
 		if slices.ContainsFunc(m.replicas, func(r *Replica) bool { return r.expected() && req.fits(r) }) {
 			return nil
 		}
-		_, err := req.check(newest.contract)
+		err := errors.New("it has another engine")
+		if req.contract != nil {
+			_, err = req.check(newest.contract)
+		}
 		return api.Errorf(api.Unavailable, "model %q was updated while the request waited, and no replica takes it now: %w", m.name, err)
 	})
 }
@@ -320,7 +329,7 @@ func (m *Model) timeToRun(now time.Time, rows int) time.Duration {
 	var rowsPerSecond float64
 	for _, r := range m.replicas {
 		if busy, ok := r.pace.usual(now); ok && r.state == api.Ready {
-			rowsPerSecond += float64(r.description.Lanes*r.maxRows()) / cmp.Or(busy, 1).Seconds()
+			rowsPerSecond += float64(r.description.Lanes*r.maxRows()+r.description.Slots) / cmp.Or(busy, 1).Seconds()
 		}
 	}
 	if rowsPerSecond == 0 {

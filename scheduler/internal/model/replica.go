@@ -26,6 +26,9 @@ const (
 // Endpoint is where a replica is listed. Either ID is empty if the listing lacks it.
 type Endpoint struct {
 	Addr, AllocID, JobID string
+	// Joined marks an OpenAI server that joined by tags, and Slots is its tag's value.
+	Joined bool
+	Slots  string
 }
 
 // Replica is one endpoint, through all of its connections.
@@ -59,6 +62,7 @@ type Replica struct {
 	// of the running for the batch in hand.
 	filtered, passed bool
 
+	server   server
 	history  history
 	card     Card
 	lastSent time.Time
@@ -89,7 +93,7 @@ func (r *Replica) allocID() string {
 func (r *Replica) status() api.Replica {
 	s := api.Replica{
 		AllocID: r.allocID(), JobID: r.JobID, Addr: r.Addr, State: r.state,
-		Running: len(r.flights), Batches: r.batches, BusySeconds: r.busy.Seconds(), Description: r.description,
+		Running: len(r.flights) + r.server.calls, Batches: r.batches, BusySeconds: r.busy.Seconds(), Description: r.description,
 	}
 	if r.description != nil {
 		s.JobID = cmp.Or(s.JobID, r.description.JobID)
@@ -110,6 +114,7 @@ func (m *Model) List(now time.Time, endpoints []Endpoint) {
 	for _, r := range m.replicas {
 		since(&r.unlisted, !fresh[r.Endpoint], now)
 		delete(fresh, r.Endpoint)
+		m.changed = m.changed || r.Joined // Its listing says whether it drains.
 	}
 	for _, e := range endpoints {
 		if fresh[e] {
@@ -174,6 +179,7 @@ func (m *Model) welcome(now time.Time, r *Replica, d *replica.Description) error
 	case r.AllocID != "" && d.AllocID != "" && d.AllocID != r.AllocID:
 		// A stale listing, whose port has gone to what may be another model.
 		return fmt.Errorf("allocation %.36s answers on the port that is listed for %s", d.AllocID, r.AllocID)
+	case d.Slots > 0: // A server has none of what follows.
 	case d.Lanes < 1 || d.Batching.MaxRows < 1 || d.Batching.MaxWait < 0 || len(d.Inputs) == 0 || len(d.Outputs) == 0:
 		return errors.New("the replica's description lacks lanes, batching, inputs or outputs")
 	}
@@ -208,7 +214,7 @@ func (m *Model) watchReplicas() {
 		switch {
 		case len(r.flights) > 0:
 			m.watchSilence(r)
-		case r.state == api.Draining:
+		case r.state == api.Draining && r.server.calls == 0:
 			m.hangUp(m.now, r, errors.New("the replica has drained"))
 		}
 		if !r.hangUpAt.IsZero() && m.reached(r.hangUpAt) {

@@ -26,6 +26,8 @@ type Request struct {
 	Inputs []tensor.Tensor
 	// Outputs names those that are wanted, or is empty for all.
 	Outputs []string
+	// Call is set, in place of Inputs, for a request to an OpenAI server.
+	Call *Call
 	// Affinity, unless empty, is the same among requests that use the same data.
 	Affinity string
 	// Bytes is the memory that the inputs keep alive.
@@ -84,6 +86,9 @@ func (req *Request) bind(r *Replica) error {
 }
 
 func (req *Request) fits(r *Replica) bool {
+	if req.Call != nil {
+		return r.isServer()
+	}
 	if req.contract == r.contract {
 		return true
 	}
@@ -92,6 +97,9 @@ func (req *Request) fits(r *Replica) bool {
 }
 
 func (req *Request) check(l *replica.Loaded) (rows int, err error) {
+	if len(l.Inputs) == 0 {
+		return 0, errors.New("the model takes no tensors")
+	}
 	for i, t := range req.Inputs {
 		spec, err := find(l.Inputs, "input", t.Name)
 		switch {

@@ -53,6 +53,7 @@ func (m *Model) lose(now time.Time, r *Replica, why error, proven bool) {
 	m.changed = m.changed || r.state != api.Connecting
 	r.state, r.err, r.flights = api.Connecting, why, nil
 	r.rows, r.credits, r.recalls, r.wanted = 0, 0, 0, false
+	r.server.disconnect()
 	if len(pieces) == 0 {
 		return
 	}

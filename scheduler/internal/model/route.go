@@ -12,6 +12,7 @@ func (m *Model) route() {
 	for _, r := range m.replicas {
 		r.reserved = len(r.flights) > 0 && r.flights[0].alone
 	}
+	m.routeCalls()
 	m.routeRetries()
 	for m.routeNext() {
 	}

@@ -3,7 +3,8 @@
 // Every scheduler runs one. It follows Nomad's jobs, so that a model is known while
 // it has no replica. Once there is a template, the schedulers elect one to place;
 // the others tell it their demand and learn what it has decided, all through Nomad
-// Variables. Where there is no template, nothing is written.
+// Variables. They count each other there too, once a server has joined by tags.
+// Where there is neither, nothing is written.
 package placer
 
 import (
@@ -81,6 +82,7 @@ func (p *Placer) Run(ctx context.Context, heard func()) {
 	defer p.running.Wait()
 	defer p.leave(ctx)
 	p.running.Go(func() { p.pollCards(ctx) })
+	p.running.Go(func() { p.countPeers(ctx) })
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
 	for ticked := false; ; {

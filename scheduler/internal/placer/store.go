@@ -21,6 +21,7 @@ const (
 	root           = "caravan/"
 	lockPath       = root + "placer"
 	demandPrefix   = root + "demand/"
+	peerPrefix     = root + "schedulers/"
 	statePrefix    = root + "templates/"
 	decisionPrefix = root + "decisions/"
 

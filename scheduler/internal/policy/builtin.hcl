@@ -4,6 +4,7 @@
 pipeline "routing" "default" {
   filter "failing" {}
   filter "slow" {}
+  weigher "prefix" {}
   weigher "in_flight" {}
   weigher "round_robin" { multiplier = 1e-6 }
 }

@@ -11,8 +11,8 @@ import (
 var (
 	replicaFacts = balance.Facts{
 		Figures: []pipeline.Figure{
-			pipeline.Busy, pipeline.Failures, pipeline.FreeMemory, pipeline.InFlight, pipeline.Latency,
-			pipeline.Rate, pipeline.Rest, pipeline.Turns, pipeline.Utilization,
+			pipeline.Busy, pipeline.CacheUse, pipeline.Cached, pipeline.Failures, pipeline.FreeMemory, pipeline.InFlight,
+			pipeline.Intake, pipeline.Latency, pipeline.Rate, pipeline.Rest, pipeline.Slots, pipeline.Turns, pipeline.Utilization,
 		},
 		Labels: []string{"backend", "card.model", "job", "node"},
 	}
@@ -26,6 +26,7 @@ var (
 		withOptions(pipeline.Filter, "slow", balance.Slow{Factor: 3}),
 		plain(pipeline.Weigher, "in_flight", balance.InFlight),
 		plain(pipeline.Weigher, "performance", balance.Performance),
+		plain(pipeline.Weigher, "prefix", balance.Prefix),
 	})
 	placementSteps = slices.Concat(commonSteps(spotFacts), []pipeline.Definition{
 		plain(pipeline.Weigher, "pack", place.Pack),

@@ -126,7 +126,7 @@ func isolate(job *nomad.Job, group *nomad.TaskGroup) *nomad.Job {
 
 // modelService returns the service that has Caravan's tag, and its task unless it is the group's.
 func modelService(group *nomad.TaskGroup) (task string, service *nomad.Service) {
-	tagged := func(s *nomad.Service) bool { return slices.Contains(s.Tags, discovery.Tag) }
+	tagged := func(s *nomad.Service) bool { return discovery.Tagged(s.Tags) }
 	if i := slices.IndexFunc(group.Services, tagged); i >= 0 {
 		return "", group.Services[i]
 	}

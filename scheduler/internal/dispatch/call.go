@@ -1,0 +1,82 @@
+package dispatch
+
+import (
+	"context"
+	"net"
+	"time"
+
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/hop"
+	"github.com/nomad-caravan/caravan/scheduler/internal/model"
+)
+
+// callDialer gives up on a node that is gone within seconds, even in the middle of a call.
+var callDialer = net.Dialer{
+	Timeout:         dialTimeout,
+	KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 5 * time.Second, Interval: 2 * time.Second, Count: 4},
+}
+
+// Server is where a call has been given a slot.
+type Server struct {
+	// Name is the allocation's ID, or the address if that is unknown.
+	Name   string
+	Client *hop.Client
+	// Model is the name that the server knows, which has no namespace.
+	Model string
+	link  *link
+}
+
+// Call queues a request for a server, and runs try whenever it is given a slot. The
+// context of a try ends if the request does. The caller must then pass the request's
+// record to [Model.Finish].
+func (m *Model) Call(ctx context.Context, req *model.Request, try func(context.Context, Server) model.CallResult) (err error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	slots := make(chan Server, 1)
+	req.Done, req.Call.Interrupt = make(chan struct{}), cancel
+	req.Call.Begin = func(r *model.Replica) {
+		l := m.links[r]
+		l.called.Store(true)
+		slots <- Server{Name: r.Name(), Client: &l.client, Model: m.key.name, link: l}
+	}
+	submit := func(now time.Time) {
+		m.wakeLocked()
+		err = m.state.SubmitCall(now, req)
+	}
+	if !m.update(submit) {
+		return api.Errorf(api.Unavailable, "model %q is no longer served", m.name)
+	}
+	if err != nil {
+		return err
+	}
+	m.rows.Add(1)
+	defer m.rows.Add(-1)
+
+	var result model.CallResult
+	for again := true; again; {
+		result, again = tryOnce(ctx, slots, try), false
+		m.update(func(now time.Time) { again = m.state.EndCall(now, req, result) })
+	}
+	if <-req.Done; result.Err == nil { // The client has its answer, whatever came a moment before its end.
+		return nil
+	}
+	return req.Err()
+}
+
+func tryOnce(ctx context.Context, slots <-chan Server, try func(context.Context, Server) model.CallResult) model.CallResult {
+	select {
+	case server := <-slots:
+		result := try(ctx, server)
+		if result.Err == nil || ctx.Err() == nil || api.OutcomeOf(result.Err) == api.Cancelled {
+			if result.Fate == model.Refused || result.Fate == model.Lost {
+				server.link.doubt()
+			}
+			return result
+		}
+		if err := interrupted(ctx); api.OutcomeOf(err) == api.Expired { // The server has gone silent.
+			return model.CallResult{Fate: model.Failed, Err: err}
+		}
+	case <-ctx.Done():
+	}
+	return model.CallResult{Err: interrupted(ctx)}
+}

@@ -1,0 +1,143 @@
+package model
+
+import (
+	"math"
+	"slices"
+	"time"
+
+	"github.com/nomad-caravan/caravan/scheduler/internal/prefix"
+	"github.com/nomad-caravan/caravan/scheduler/pipeline"
+)
+
+const (
+	// intakeMemory is the time in which a prompt's part in a server's intake fades by 1/e.
+	intakeMemory = time.Minute
+	// engineLoadLife is how long an engine's own figures are believed.
+	engineLoadLife = 5 * time.Second
+)
+
+// calling is the part of a model that only OpenAI servers need.
+type calling struct {
+	// servers is those that are ready.
+	servers      []pipeline.Candidate
+	retriedCalls []*Request
+	peers        Peers
+}
+
+// server is what is known of a replica that has slots.
+type server struct {
+	// calls counts those under way, and peak the most since the engine last reported.
+	calls, peak int
+	// connection counts those that have ended. Each took its slots with it.
+	connection int
+
+	cache prefix.Cache
+	// held is how much the cache holds of the prompt that is being routed, of that many bytes.
+	held, prompt int
+	intake       float64 // as of intakeAt
+	intakeAt     time.Time
+
+	// others is the engine's requests that are not this scheduler's.
+	others  float64
+	engine  EngineLoad
+	staleAt time.Time
+}
+
+// EngineLoad is what a server's own metrics say. A figure that it does not report is NaN.
+type EngineLoad struct {
+	Running, Waiting float64
+	// CacheUse is the part of its key-value cache that requests are using, from 0 to 1.
+	CacheUse float64
+}
+
+// ReportEngine takes a server's own figures.
+func (m *Model) ReportEngine(now time.Time, r *Replica, load EngineLoad) {
+	s := &r.server
+	s.engine, s.staleAt, s.others = load, now.Add(engineLoadLife), 0
+	if others := load.Running - float64(s.peak); others > 0 {
+		s.others = others
+	}
+	s.peak = s.calls
+}
+
+func (s *server) take(now time.Time, p prefix.Prompt) {
+	s.calls++
+	s.peak = max(s.peak, s.calls)
+	s.intake, s.intakeAt = s.intakeNow(now)+float64(p.Bytes-s.held), now
+	s.cache.Add(p)
+}
+
+func (s *server) intakeNow(now time.Time) float64 {
+	return s.intake * math.Exp(-now.Sub(s.intakeAt).Seconds()/intakeMemory.Seconds())
+}
+
+// disconnect forgets the cache, since a server that comes back has most likely restarted.
+func (s *server) disconnect() { *s = server{calls: s.calls, connection: s.connection + 1} }
+
+// load is the requests that a new one would share the server with. One that
+// waits inside the engine may be counted twice, which is the sign of trouble that it is.
+func (s *server) load(now time.Time) float64 {
+	load := float64(s.calls)
+	if now.Before(s.staleAt) {
+		if load += s.others; s.engine.Waiting > 0 {
+			load += s.engine.Waiting
+		}
+	}
+	return load
+}
+
+// serverFigure gives those figures that a server has in its own way.
+func (c *candidate) serverFigure(f pipeline.Figure) (value float64, known, own bool) {
+	s, now, slots := &c.server, c.model.now, float64(c.description.Slots)
+	switch f {
+	case pipeline.InFlight:
+		return s.load(now) / slots, true, true
+	case pipeline.Busy:
+		return min(1, s.load(now)/slots), true, true
+	case pipeline.Slots:
+		return slots, true, true
+	case pipeline.Cached:
+		return float64(s.held) / float64(s.prompt), s.prompt > 0, true
+	case pipeline.Intake:
+		return s.intakeNow(now) / float64(s.prompt), s.prompt > 0, true
+	case pipeline.CacheUse:
+		return s.engine.CacheUse, now.Before(s.staleAt) && !math.IsNaN(s.engine.CacheUse), true
+	}
+	return 0, false, false
+}
+
+// Name is the replica's allocation, or its address if that is unknown.
+func (r *Replica) Name() string { return (*candidate)(r).ID() }
+
+func (r *Replica) isServer() bool { return r.description != nil && r.description.Slots > 0 }
+
+func (r *Replica) asCandidate() pipeline.Candidate { return (*candidate)(r) }
+
+// reviewServers moves the servers out of the replicas that are ready for batches.
+//
+// One that joined by tags cannot say that it drains, and Nomad's only notice is to
+// unlist it. But a listing can also be wrong, so it is used while no other is ready.
+func (m *Model) reviewServers() {
+	isServer := func(c pipeline.Candidate) bool { return (*Replica)(c.(*candidate)).isServer() }
+	leaving := func(c pipeline.Candidate) bool { return c.(*candidate).Joined && !c.(*candidate).unlisted.IsZero() }
+	m.servers = slices.DeleteFunc(append(m.servers[:0], m.ready...), func(c pipeline.Candidate) bool { return !isServer(c) })
+	m.ready = slices.DeleteFunc(m.ready, isServer)
+	if slices.ContainsFunc(m.servers, func(c pipeline.Candidate) bool { return !leaving(c) }) {
+		m.servers = slices.DeleteFunc(m.servers, leaving)
+	}
+}
+
+// Peers is the schedulers that divide the slots of servers that joined by tags.
+// Its zero value is a scheduler that is alone.
+type Peers struct {
+	// Others counts the rest, and Before those of them that come first in an order that all agree on.
+	Others, Before int
+}
+
+// share leaves no scheduler without a slot. What is then too much waits in the server.
+func (p Peers) share(slots int) int {
+	return max(1, (slots+p.Others-p.Before)/(p.Others+1))
+}
+
+// Divide says how many schedulers there are.
+func (m *Model) Divide(p Peers) { m.peers = p }

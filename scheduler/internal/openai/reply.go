@@ -1,0 +1,110 @@
+package openai
+
+import (
+	"bytes"
+	"encoding/json"
+	"iter"
+)
+
+// The functions here look for a name in JSON, and do not parse all of it, since they
+// run for every token. Within a string a quote is escaped, so text cannot pass for a name.
+
+// valuesOf yields what follows each place where a name that ends as given has a value.
+func valuesOf(text []byte, nameEnd string) iter.Seq[[]byte] {
+	return func(yield func([]byte) bool) {
+		for {
+			_, after, found := bytes.Cut(text, []byte(nameEnd))
+			if !found {
+				return
+			}
+			value, isName := bytes.CutPrefix(bytes.TrimSpace(after), []byte(":"))
+			if text = after; isName && !yield(bytes.TrimSpace(value)) {
+				return
+			}
+		}
+	}
+}
+
+// FindUsage returns the usage in a reply or an event, if there is one.
+func FindUsage(text []byte) (u Usage, found bool) {
+	for value := range valuesOf(text, `"usage"`) {
+		if bytes.HasPrefix(value, []byte("{")) {
+			d := newDecoder(value)
+			object, err := d.ReadValue()
+			found = err == nil && json.Unmarshal(object, &u) == nil
+			d.free()
+		}
+	}
+	return u, found
+}
+
+// HasToken reports whether an event's data has text, thought or a tool's arguments
+// in it. The events that only give a role, a reason for finishing or the usage have none.
+func HasToken(data []byte) bool {
+	return hasText(data, `content"`) || hasText(data, `"text"`) || hasText(data, `"reasoning"`) || hasText(data, `"arguments"`)
+}
+
+// HasFinish reports whether an event's data gives a reason why the text has ended.
+func HasFinish(data []byte) bool { return hasText(data, `"finish_reason"`) }
+
+func hasText(data []byte, nameEnd string) bool {
+	for value := range valuesOf(data, nameEnd) {
+		if len(value) > 1 && value[0] == '"' && value[1] != '"' {
+			return true
+		}
+	}
+	return false
+}
+
+// IsDone reports whether an event's data says that the stream is whole.
+func IsDone(data []byte) bool { return string(data) == "[DONE]" }
+
+// IsError reports whether an event's data is a server's account of a failure.
+func IsError(data []byte) bool {
+	rest, isObject := bytes.CutPrefix(data, []byte("{"))
+	rest, isError := bytes.CutPrefix(bytes.TrimSpace(rest), []byte(`"error"`))
+	return isObject && isError && !bytes.HasPrefix(bytes.TrimLeft(rest, ": "), []byte("null"))
+}
+
+// ReadError returns the message in the body of a reply that is not a success, and
+// whether the body is in OpenAI's form. It knows those of FastAPI and older vLLM too.
+func ReadError(body []byte) (message string, inForm bool) {
+	var fields struct{ Error, Message, Detail any }
+	_ = json.Unmarshal(body, &fields) // What is not JSON is its own message.
+	if e, ok := fields.Error.(map[string]any); ok {
+		if message, ok := e["message"].(string); ok {
+			return message, true
+		}
+	}
+	for _, field := range []any{fields.Error, fields.Message, fields.Detail} {
+		if message, ok := field.(string); ok {
+			return message, false
+		}
+	}
+	return string(bytes.TrimSpace(body)), false
+}
+
+// Data yields the value of each data line in some events.
+func Data(events []byte) iter.Seq[[]byte] {
+	return func(yield func([]byte) bool) {
+		for line := range bytes.Lines(events) {
+			if data, ok := bytes.CutPrefix(line, []byte("data:")); ok && !yield(bytes.TrimSpace(data)) {
+				return
+			}
+		}
+	}
+}
+
+// SplitEvents is a [bufio.SplitFunc] that gives all the whole events that have come,
+// as they are. It drops one that was cut off, so that another can follow in its place.
+func SplitEvents(text []byte, atEOF bool) (advance int, events []byte, err error) {
+	for end := bytes.LastIndexByte(text, '\n'); end >= 0; end = bytes.LastIndexByte(text[:end], '\n') {
+		if bytes.HasSuffix(bytes.TrimSuffix(text[:end], []byte("\r")), []byte("\n")) {
+			return end + 1, text[:end+1], nil
+		}
+	}
+	if data, ok := bytes.CutPrefix(text, []byte("data:")); ok && atEOF && IsDone(bytes.TrimSpace(data)) {
+		return len(text), text, nil
+	}
+	return 0, nil, nil
+}
