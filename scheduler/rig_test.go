@@ -129,7 +129,7 @@ func (n *fakeNomad) serve(tb testing.TB, d replica.Description, run replica.RunF
 type worker struct {
 	web         *httptest.Server
 	description replica.Description
-	run         replica.RunFunc
+	load        func(*replica.Server, replica.Description)
 
 	mu      sync.Mutex
 	server  *replica.Server
@@ -137,9 +137,18 @@ type worker struct {
 	kills   int
 }
 
+// startWorker makes a worker with no function stay starting.
 func startWorker(tb testing.TB, d replica.Description, run replica.RunFunc) *worker {
+	return startReplica(tb, d, func(s *replica.Server, d replica.Description) {
+		if run != nil {
+			s.Ready(d, run)
+		}
+	})
+}
+
+func startReplica(tb testing.TB, d replica.Description, load func(*replica.Server, replica.Description)) *worker {
 	d.AllocID, d.Namespace = uuid.NewString(), cmp.Or(d.Namespace, "default")
-	w := &worker{description: d, run: run}
+	w := &worker{description: d, load: load}
 	w.web = httptest.NewUnstartedServer(http.HandlerFunc(func(rw http.ResponseWriter, r *http.Request) { w.current().ServeHTTP(rw, r) }))
 	w.web.Config.ConnState = func(socket net.Conn, state http.ConnState) {
 		if state == http.StateNew {
@@ -160,11 +169,9 @@ func (w *worker) current() *replica.Server {
 	return w.server
 }
 
-// start makes a worker with no function stay starting.
 func (w *worker) start() {
-	if w.server = replica.NewServer(hclog.NewNullLogger()); w.run != nil {
-		w.server.Ready(w.description, w.run)
-	}
+	w.server = replica.NewServer(hclog.NewNullLogger())
+	w.load(w.server, w.description)
 }
 
 func (w *worker) kill() {

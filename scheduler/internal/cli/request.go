@@ -42,7 +42,7 @@ func Request() *cobra.Command {
 		f.priority(),
 		byID("status", http.MethodGet, "", "Show a request that is under way, or has lately ended"),
 		byID("cancel", http.MethodPost, "/cancel", "End a request"),
-		byID("preempt", http.MethodPost, "/preempt", "Set a waiting request aside until it is resumed or its deadline passes"),
+		byID("preempt", http.MethodPost, "/preempt", "Set a waiting request, or a kernel's stream, aside until it is resumed or its deadline passes"),
 		byID("resume", http.MethodPost, "/resume", "Give a preempted request its place back"),
 	)
 	return cmd
@@ -51,7 +51,7 @@ func Request() *cobra.Command {
 func (f *requestFlags) priority() *cobra.Command {
 	return &cobra.Command{
 		Use:   "priority ID low|normal|high|critical",
-		Short: "Change a waiting request's priority",
+		Short: "Change the priority of a waiting request, or of a kernel's stream",
 		Args:  cobra.ExactArgs(2),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			var p batch.Priority

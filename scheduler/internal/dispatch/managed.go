@@ -119,7 +119,7 @@ func (d *Dispatcher) Woken() <-chan struct{} { return d.woken }
 type Usage struct {
 	// Rows is of the requests under way, and Calls counts all that have come.
 	Rows, Calls int
-	// Batches counts those, or the calls, running on each replica that has some or may be sent some.
+	// Batches counts those, or the calls or sequences, running on each replica that has some or may be sent some.
 	// Like Ready, it is by allocation.
 	Batches map[string]int
 	Ready   map[string]scaling.Loaded
@@ -141,7 +141,7 @@ func (d *Dispatcher) Usage() map[scaling.Name]Usage {
 func (m *Model) usage() Usage {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	u := Usage{Rows: int(m.rows.Load() + m.awaiting.Load()), Calls: m.calls, Batches: map[string]int{}, Ready: map[string]scaling.Loaded{}}
+	u := Usage{Rows: int(m.rows.Load()+m.awaiting.Load()) + m.state.SequenceRows(), Calls: m.calls, Batches: map[string]int{}, Ready: map[string]scaling.Loaded{}}
 	for _, r := range m.state.Status().Replicas {
 		if r.State == api.Ready || r.Running > 0 {
 			u.Batches[r.AllocID] += r.Running

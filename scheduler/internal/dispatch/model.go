@@ -90,6 +90,9 @@ func (m *Model) act(a model.Actions) {
 	for _, slot := range a.Begun {
 		slot.Request.Call.Begin(slot.On)
 	}
+	for _, said := range a.Said {
+		said.Sequence.Hear(said)
+	}
 	for _, r := range a.HangUp {
 		m.links[r].hangUp()
 	}
@@ -272,14 +275,19 @@ func (m *Model) Infer(ctx context.Context, req *model.Request) (outputs []tensor
 	select {
 	case <-req.Done:
 	case <-ctx.Done():
-		m.update(func(now time.Time) {
-			select {
-			case <-req.Done: // Its ID may be another's by now.
-			default:
-				_ = m.state.Cancel(now, req.ID, interrupted(ctx)) // It fails only if the request has just ended.
-			}
-		})
-		<-req.Done
+		m.callOff(req, interrupted(ctx))
 	}
 	return req.Answer()
+}
+
+// callOff returns once a request that was admitted has ended, if need be with that error.
+func (m *Model) callOff(req *model.Request, cause error) {
+	m.update(func(now time.Time) {
+		select {
+		case <-req.Done: // Its ID may be another's by now.
+		default:
+			_ = m.state.Cancel(now, req.ID, cause) // It fails only if the request has just ended.
+		}
+	})
+	<-req.Done
 }

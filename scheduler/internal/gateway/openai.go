@@ -89,7 +89,9 @@ func (g *gateway) answerOpenAI(c *openAICall) error {
 	if takesTensors(d) {
 		return openai.BadParam("model", "%q takes tensors: post them to /v2/models/%s/infer", c.model.Name(), c.model.Name())
 	}
-	c.meter = c.model.Meter(c.arrived)
+	if c.meter = c.model.Meter(c.arrived); d.Generation != nil {
+		return g.generate(ctx, c)
+	}
 	return g.proxy(ctx, c)
 }
 

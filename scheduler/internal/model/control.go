@@ -24,12 +24,12 @@ func (m *Model) CancelAll(now time.Time, cause error) {
 	}
 }
 
-// SetPriority changes the priority of a request that waits.
+// SetPriority changes the priority of a request that waits, or of a sequence.
 func (m *Model) SetPriority(now time.Time, id string, p batch.Priority) error {
 	return steered(id, m.queue.SetPriority(now, id, p))
 }
 
-// Preempt sets aside a request that waits.
+// Preempt sets aside a request that waits, or a sequence.
 func (m *Model) Preempt(now time.Time, id string) error { return steered(id, m.queue.Preempt(now, id)) }
 
 // Resume undoes [Model.Preempt].

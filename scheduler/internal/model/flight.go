@@ -12,7 +12,7 @@ import (
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 )
 
-// flight is a batch that is on a replica.
+// flight is a batch that is on a replica. For a step, its ID is the lane's number.
 type flight struct {
 	id          uint64
 	sent        time.Time
@@ -93,8 +93,7 @@ func (m *Model) land(now time.Time, r *Replica, result replica.Result) error {
 	case i < 0:
 		return fmt.Errorf("the replica answered batch %d, which it was not running", result.ID)
 	case result.Crashed:
-		m.lose(now, r, errors.New(result.Failure), result.Alone)
-		r.dismissed, r.hangUpAt = true, now.Add(exitWait)
+		m.crash(now, r, result.Failure, result.Alone)
 		return nil
 	}
 	f := r.flights[i]
@@ -114,10 +113,7 @@ func (m *Model) land(now time.Time, r *Replica, result replica.Result) error {
 		m.bisect(now, r, f.pieces, err)
 		return nil
 	}
-	m.ground(f, result.Busy, Served)
-	r.pace.add(now, sample{bytes: f.bytes, busy: result.Busy, overrun: f.overrun(now, result.Busy)})
-	r.history.add(now, f, result.Busy, r.description.Lanes)
-	r.failures = 0
+	m.served(now, r, f, result.Busy)
 	rest := result.Outputs
 	for i, p := range f.pieces {
 		outputs := rest
@@ -127,6 +123,18 @@ func (m *Model) land(now time.Time, r *Replica, result replica.Result) error {
 		m.answer(now, p, outputs)
 	}
 	return nil
+}
+
+func (m *Model) crash(now time.Time, r *Replica, failure string, alone bool) {
+	m.lose(now, r, errors.New(failure), alone)
+	r.dismissed, r.hangUpAt = true, now.Add(exitWait)
+}
+
+func (m *Model) served(now time.Time, r *Replica, f *flight, busy time.Duration) {
+	m.ground(f, busy, Served)
+	r.pace.add(now, sample{bytes: f.bytes, busy: busy, overrun: f.overrun(now, busy)})
+	r.history.add(now, f, busy, r.description.Lanes)
+	r.failures = 0
 }
 
 func (m *Model) ground(f *flight, busy time.Duration, fate Fate) {

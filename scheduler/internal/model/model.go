@@ -41,6 +41,8 @@ type Actions struct {
 	Send       []Send
 	// Begun is the calls that have been given a slot.
 	Begun []Slot
+	// Said is the tokens that sequences have gained. Each comes before its request has ended.
+	Said []Said
 	// HangUp ends a replica's present connection.
 	HangUp []*Replica
 	// Ended holds each request that Submit admitted, exactly once.
@@ -111,6 +113,7 @@ type Model struct {
 	homebound []*Request
 
 	calling
+	generating
 
 	actions, spare Actions
 }
@@ -146,8 +149,9 @@ func (m *Model) Step(now time.Time) Actions {
 func (a Actions) emptied() Actions {
 	clear(a.Send)
 	clear(a.Begun)
+	clear(a.Said)
 	clear(a.Ended)
-	return Actions{Send: a.Send[:0], Begun: a.Begun[:0], Ended: a.Ended[:0], Ran: a.Ran[:0]}
+	return Actions{Send: a.Send[:0], Begun: a.Begun[:0], Said: a.Said[:0], Ended: a.Ended[:0], Ran: a.Ran[:0]}
 }
 
 // reached reports whether a time has come, and if not, asks to be woken for it.
@@ -191,6 +195,7 @@ func (m *Model) review() {
 	}
 	ready := len(m.ready) > 0
 	m.reviewServers()
+	m.reviewGenerators()
 	since(&m.unready, !ready, m.now)
 	since(&m.empty, len(m.replicas) == 0, m.now)
 	if !ready {
@@ -200,6 +205,9 @@ func (m *Model) review() {
 	m.newest = newest
 	config := m.queue.Config()
 	config.Policy, config.MaxWait = batch.Policy(newest.description.Batching.Policy), newest.description.Batching.MaxWait
+	if m.hasGenerator { // It may be leaving, but its sequences need the policy to the last.
+		config.Policy = batch.Continuous
+	}
 	if m.queue.Configure(config) != nil { // A replica of a later release may name a policy that this one lacks.
 		config.Policy = batch.ByPriority
 		_ = m.queue.Configure(config)
@@ -211,6 +219,8 @@ func (m *Model) review() {
 		err := errors.New("it has another engine")
 		if req.contract != nil {
 			_, err = req.check(newest.contract)
+		} else if req.Sequence != nil {
+			err = req.Sequence.check(newest)
 		}
 		return api.Errorf(api.Unavailable, "model %q was updated while the request waited, and no replica takes it now: %w", m.name, err)
 	})
@@ -264,7 +274,7 @@ func (m *Model) giveUp() {
 // abandon fails each request that is on no replica, and that reason has an error for.
 func (m *Model) abandon(reason func(*Request) error) {
 	for _, id := range slices.Sorted(maps.Keys(m.requests)) {
-		if req := m.requests[id]; req.flying == 0 {
+		if req := m.requests[id]; req.flying == 0 && !m.seated(req) {
 			if err := reason(req); err != nil {
 				_ = m.Cancel(m.now, id, err) // It fails only if the request has just ended.
 			}

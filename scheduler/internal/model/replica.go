@@ -62,6 +62,7 @@ type Replica struct {
 	// of the running for the batch in hand.
 	filtered, passed bool
 
+	tenancy
 	server   server
 	history  history
 	card     Card
@@ -93,7 +94,7 @@ func (r *Replica) allocID() string {
 func (r *Replica) status() api.Replica {
 	s := api.Replica{
 		AllocID: r.allocID(), JobID: r.JobID, Addr: r.Addr, State: r.state,
-		Running: len(r.flights) + r.server.calls, Batches: r.batches, BusySeconds: r.busy.Seconds(), Description: r.description,
+		Running: max(len(r.flights), r.sequences()) + r.server.calls, Batches: r.batches, BusySeconds: r.busy.Seconds(), Description: r.description,
 	}
 	if r.description != nil {
 		s.JobID = cmp.Or(s.JobID, r.description.JobID)
@@ -167,9 +168,12 @@ func (m *Model) receive(now time.Time, r *Replica, message replica.Message) erro
 	case replica.Recall:
 		r.recalls++
 	case replica.Result:
+		if r.generates() {
+			return errors.New("the replica answered a step as if it were a batch")
+		}
 		return m.land(now, r, message)
 	default:
-		return fmt.Errorf("the replica sent an unexpected %T", message)
+		return m.receiveFromGenerator(now, r, message)
 	}
 	return nil
 }
@@ -180,8 +184,12 @@ func (m *Model) welcome(now time.Time, r *Replica, d *replica.Description) error
 		// A stale listing, whose port has gone to what may be another model.
 		return fmt.Errorf("allocation %.36s answers on the port that is listed for %s", d.AllocID, r.AllocID)
 	case d.Slots > 0: // A server has none of what follows.
-	case d.Lanes < 1 || d.Batching.MaxRows < 1 || d.Batching.MaxWait < 0 || len(d.Inputs) == 0 || len(d.Outputs) == 0:
-		return errors.New("the replica's description lacks lanes, batching, inputs or outputs")
+	case d.Lanes < 1 || d.Batching.MaxRows < 1 || d.Batching.MaxWait < 0:
+		return errors.New("the replica's description lacks lanes or batching")
+	case d.Generation == nil && (len(d.Inputs) == 0 || len(d.Outputs) == 0):
+		return errors.New("the replica's description lacks inputs or outputs")
+	case d.Generation != nil && min(d.Generation.Context, d.Generation.Blocks, d.Generation.BlockTokens) < 1:
+		return errors.New("the replica's description lacks a context or a cache")
 	}
 	r.contract = &replica.Loaded{Inputs: d.Inputs, Outputs: d.Outputs, Unbatched: d.Unbatched}
 	for _, other := range m.replicas {
@@ -205,16 +213,16 @@ func (m *Model) hangUp(now time.Time, r *Replica, why error) {
 // watchReplicas ends the connections, and drops the replicas, whose time has come.
 func (m *Model) watchReplicas() {
 	m.replicas = slices.DeleteFunc(m.replicas, func(r *Replica) bool {
-		if r.state == api.Ready && len(r.flights) == 0 && r.unlisted.IsZero() { // Most are, and this runs at every step.
+		if r.state == api.Ready && len(r.flights)+len(r.prompts) == 0 && r.unlisted.IsZero() { // Most are, and this runs at every step.
 			return false
 		}
 		if !r.unlisted.IsZero() && r.state != api.Connecting && r.state != api.Draining && m.reached(r.unlisted.Add(unlistedGrace)) {
 			r.state, m.changed = api.Draining, true
 		}
-		switch {
+		switch m.watchPrompts(r); {
 		case len(r.flights) > 0:
 			m.watchSilence(r)
-		case r.state == api.Draining && r.server.calls == 0:
+		case r.state == api.Draining && r.server.calls+r.sequences() == 0:
 			m.hangUp(m.now, r, errors.New("the replica has drained"))
 		}
 		if !r.hangUpAt.IsZero() && m.reached(r.hangUpAt) {

@@ -28,6 +28,8 @@ type Request struct {
 	Outputs []string
 	// Call is set, in place of Inputs, for a request to an OpenAI server.
 	Call *Call
+	// Sequence is set, in place of Inputs, for a request to a kernel that generates.
+	Sequence *Sequence
 	// Affinity, unless empty, is the same among requests that use the same data.
 	Affinity string
 	// Bytes is the memory that the inputs keep alive.
@@ -88,6 +90,9 @@ func (req *Request) bind(r *Replica) error {
 func (req *Request) fits(r *Replica) bool {
 	if req.Call != nil {
 		return r.isServer()
+	}
+	if req.Sequence != nil {
+		return req.Sequence.check(r) == nil
 	}
 	if req.contract == r.contract {
 		return true

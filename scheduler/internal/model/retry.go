@@ -54,6 +54,10 @@ func (m *Model) lose(now time.Time, r *Replica, why error, proven bool) {
 	r.state, r.err, r.flights = api.Connecting, why, nil
 	r.rows, r.credits, r.recalls, r.wanted = 0, 0, 0, false
 	r.server.disconnect()
+	if r.generates() {
+		m.loseSequences(now, r, pieces, why, proven)
+		return
+	}
 	if len(pieces) == 0 {
 		return
 	}

@@ -13,6 +13,7 @@ func (m *Model) route() {
 		r.reserved = len(r.flights) > 0 && r.flights[0].alone
 	}
 	m.routeCalls()
+	m.routeSequences()
 	m.routeRetries()
 	for m.routeNext() {
 	}

@@ -66,6 +66,9 @@ func (w *world) step() {
 	for _, s := range a.Send {
 		w.peerAt(s.To).hear(s.Message)
 	}
+	for _, said := range a.Said {
+		said.Sequence.Hear(said)
+	}
 	for _, req := range a.Ended {
 		if _, twice := w.ended[req]; twice {
 			w.Fatalf("request %s ended twice", req.ID)

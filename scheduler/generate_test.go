@@ -1,0 +1,271 @@
+package scheduler
+
+import (
+	"bufio"
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"regexp"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/openai"
+	"github.com/nomad-caravan/caravan/scheduler/internal/parrot"
+)
+
+// pacedParrot takes a step only when it is allowed to, and says each token that many times over.
+type pacedParrot struct {
+	*parrot.Kernel
+	allowed <-chan struct{}
+	loud    int
+}
+
+func (p pacedParrot) Step(lane int, chunks []replica.Chunk) ([]replica.Token, time.Duration, error) {
+	if p.allowed != nil {
+		<-p.allowed
+	}
+	sampled, busy, err := p.Kernel.Step(lane, chunks)
+	for i := range sampled {
+		sampled[i].Text = bytes.Repeat(sampled[i].Text, cmp.Or(p.loud, 1))
+	}
+	return sampled, busy, err
+}
+
+// serveParrot starts a replica that generates, and lists it for the model "m".
+func (n *fakeNomad) serveParrot(tb testing.TB, d replica.Description, p pacedParrot) *worker {
+	w := startReplica(tb, d, func(s *replica.Server, d replica.Description) {
+		p.Kernel = parrot.New(d)
+		s.ReadyToGenerate(d, p)
+	})
+	n.list("m", w)
+	return w
+}
+
+func startParrot(tb testing.TB, d replica.Description, p pacedParrot, adjust ...func(*config)) (*rig, *worker) {
+	n := startNomad(tb)
+	w := n.serveParrot(tb, d, p)
+	r := startScheduler(tb, n, adjust...)
+	r.awaitReplicas(tb, "m", 1)
+	return r, w
+}
+
+// allowSteps lets that many steps run, and returns what lets all the rest.
+func allowSteps(tb testing.TB, steps int) (p pacedParrot, allowAll func()) {
+	allowed := make(chan struct{}, steps)
+	for range steps {
+		allowed <- struct{}{}
+	}
+	allowAll = sync.OnceFunc(func() { close(allowed) })
+	tb.Cleanup(allowAll)
+	return pacedParrot{allowed: allowed}, allowAll
+}
+
+// complete posts the fields of a request to the model "m".
+func (r *rig) complete(tb testing.TB, route openai.Route, fields string) reply {
+	return r.do(tb.Context(), http.MethodPost, string(route), `{"model":"m",`+fields+`}`, api.HeaderRequestID, "r1")
+}
+
+// recital is a streamed completion.
+type recital struct {
+	testing.TB
+	body   io.ReadCloser
+	lines  *bufio.Scanner
+	prompt string
+	text   strings.Builder
+	last   string
+}
+
+// recite returns once the first token has come. The prompt is also the request's ID.
+func (r *rig) recite(tb testing.TB, prompt string, maxTokens int) *recital {
+	body := fmt.Sprintf(`{"model":"m","prompt":%q,"max_tokens":%d,"temperature":0,"stream":true}`, prompt, maxTokens)
+	req, _ := http.NewRequestWithContext(tb.Context(), http.MethodPost, "http://"+r.addr+string(openai.Completions), strings.NewReader(body))
+	req.Header.Set(api.HeaderRequestID, prompt)
+	resp, err := r.client.Do(req) //nolint:bodyclose // The cleanup does.
+	if err != nil {
+		tb.Error(err)
+		resp = &http.Response{Body: http.NoBody}
+	}
+	tb.Cleanup(func() { resp.Body.Close() })
+	return &recital{TB: tb, body: resp.Body, lines: bufio.NewScanner(resp.Body), prompt: prompt}
+}
+
+// read goes on until it has that much text, or the stream ends.
+func (s *recital) read(length int) *recital {
+	for s.text.Len() < length && s.lines.Scan() {
+		if data, ok := strings.CutPrefix(s.lines.Text(), "data: "); ok {
+			var event struct{ Choices []struct{ Text string } }
+			if s.last = data; json.Unmarshal([]byte(data), &event) == nil && len(event.Choices) > 0 {
+				s.text.WriteString(event.Choices[0].Text)
+			}
+		}
+	}
+	return s
+}
+
+func (s *recital) wantWhole(length int) {
+	s.Helper()
+	if want := parrot.Repeat(s.prompt, length); s.read(length+1).text.String() != want || s.last != "[DONE]" {
+		s.Errorf("got %.100q and then %s, want %.100q", &s.text, s.last, want)
+	}
+}
+
+func TestAKernelAnswersInOpenAIsForms(t *testing.T) {
+	r, w := startParrot(t, parrot.Describe(8), pacedParrot{})
+	const (
+		text  = `{"id":"cmpl-r1","object":"text_completion","created":0,"model":"m","choices":`
+		chat  = `{"id":"chatcmpl-r1","object":"chat.completion","created":0,"model":"m","choices":`
+		chunk = `data: {"id":"chatcmpl-r1","object":"chat.completion.chunk","created":0,"model":"m","choices":`
+		hello = `"messages":[{"role":"user","content":"Hi"}]`
+	)
+	for _, c := range []struct {
+		route        openai.Route
+		fields, want string
+	}{
+		{openai.Completions, `"prompt":"abc"`, text + `[{"index":0,"text":"abcabcabcabcabca","logprobs":null,"finish_reason":"length"}],` +
+			`"usage":{"prompt_tokens":4,"completion_tokens":16,"total_tokens":20}}` + "\n"},
+		{openai.Chat, hello + `,"stop":";"`, chat + `[{"index":0,"message":{"role":"assistant","content":"user: Hi"},"logprobs":null,"finish_reason":"stop"}],` +
+			`"usage":{"prompt_tokens":10,"completion_tokens":9,"total_tokens":19}}` + "\n"},
+		{openai.Completions, `"prompt":"€$","stream":true`, "" +
+			"data: " + text + `[{"index":0,"text":"€","logprobs":null,"finish_reason":null}]}` + "\n\n" +
+			"data: " + text + `[{"index":0,"text":"","logprobs":null,"finish_reason":"stop"}]}` + "\n\n" + openai.DoneEvent},
+		{openai.Chat, hello + `,"max_completion_tokens":2,"stream":true,"stream_options":{"include_usage":true}`, "" +
+			chunk + `[{"index":0,"delta":{"role":"assistant","content":"u"},"logprobs":null,"finish_reason":null}]}` + "\n\n" +
+			chunk + `[{"index":0,"delta":{"content":"s"},"logprobs":null,"finish_reason":"length"}]}` + "\n\n" +
+			chunk + `[],"usage":{"prompt_tokens":10,"completion_tokens":2,"total_tokens":12}}` + "\n\n" + openai.DoneEvent},
+	} {
+		got := r.complete(t, c.route, `"temperature":0,`+c.fields)
+		body := regexp.MustCompile(`"created":\d{10},`).ReplaceAllString(got.body, `"created":0,`)
+		if body != c.want || got.header.Get(api.HeaderReplica) != w.description.AllocID {
+			t.Errorf("%s: got %v\n%s\nwant\n%s", c.fields, got.header, body, c.want)
+		}
+	}
+	eventually(t, "the tokens are counted", func() bool { return r.contains(t, "/metrics", `caravan_generated_tokens_total{model="m"} 31`) })
+	wantText(t, r.get(t, "/metrics").body, `caravan_first_token_seconds_count{model="m"} 4`, `caravan_between_tokens_seconds_count{model="m"} 27`)
+
+	babble := func(seed string) string {
+		_, choices, _ := strings.Cut(r.complete(t, openai.Completions, `"prompt":"a","seed":`+seed).body, "choices")
+		return choices
+	}
+	if seeded, unseeded := babble("7"), babble("null"); seeded != babble("7") || seeded == babble("8") || unseeded == babble("null") {
+		t.Errorf("the seed does not decide the text: got %s and %s", seeded, unseeded)
+	}
+}
+
+func TestAKernelRefusesInOpenAIsForm(t *testing.T) {
+	r, _ := startParrot(t, parrot.Describe(8), pacedParrot{})
+	long := strings.Repeat("x", 300)
+	for _, c := range []struct {
+		route        openai.Route
+		fields, want string
+	}{
+		{openai.Completions, `"stream":true,"prompt":"` + long + `"`, `got 301 tokens, want at most 255.*"param":"prompt","code":"context_length_exceeded"`},
+		{openai.Chat, `"messages":[{"role":"user","content":"` + long + `"}]`, `"param":"messages","code":"context_length_exceeded"`},
+		{openai.Completions, `"prompt":""`, `nothing to repeat.*"param":"prompt"`},
+		{openai.Completions, `"prompt":[1,999]`, `got token 999, want 0 to 256.*"param":"prompt"`},
+		{openai.Completions, `"prompt":"a","temperature":3`, `"type":"invalid_request_error","param":"temperature"`},
+		{openai.Embeddings, `"input":"a"`, `gives no embeddings`},
+	} {
+		if got := r.complete(t, c.route, c.fields); got.status != http.StatusBadRequest || !regexp.MustCompile(c.want).MatchString(got.body) {
+			t.Errorf("%.60s: got %d %s, want 400 with %s", c.fields, got.status, got.body, c.want)
+		}
+	}
+}
+
+func TestAStreamThatFailsEndsWithAnErrorAndNoDone(t *testing.T) {
+	r, _ := startParrot(t, parrot.Describe(8), pacedParrot{})
+	if s := r.recite(t, "abc!", 100).read(100); s.text.String() != "abc!" || !strings.Contains(s.last, `the parrot refused","type":"server_error"`) {
+		t.Errorf("got %q and then %s", &s.text, s.last)
+	}
+}
+
+func TestAStreamIsUnbrokenByWhatBefallsIt(t *testing.T) {
+	for name, befall := range map[string]func(*testing.T, *rig, *fakeNomad, *worker, func()){
+		"preempted and resumed": func(t *testing.T, r *rig, _ *fakeNomad, _ *worker, allowAll func()) {
+			out, err := r.caravan(t, "request", "preempt", "abc")
+			wantText(t, fmt.Sprint(out, err), "preempted")
+			allowAll()
+			r.recite(t, "other", 200).wantWhole(200)
+			out, err = r.caravan(t, "request", "status", "abc")
+			wantText(t, fmt.Sprint(out, err), "preempted")
+			if _, err := r.caravan(t, "request", "resume", "abc"); err != nil {
+				t.Error(err)
+			}
+		},
+		"its replica is killed": func(_ *testing.T, _ *rig, _ *fakeNomad, w *worker, _ func()) { w.kill() },
+		"its replica drains": func(t *testing.T, r *rig, n *fakeNomad, w *worker, allowAll func()) {
+			other := n.serveParrot(t, parrot.Describe(8), pacedParrot{})
+			r.awaitReplicas(t, "m", 2)
+			w.current().Drain()
+			r.awaitReplicas(t, "m", 1)
+			allowAll()
+			if err := w.current().Wait(t.Context()); err != nil {
+				t.Error(err)
+			}
+			eventually(t, "the stream has moved", func() bool { return r.contains(t, "/api/v1/requests/abc", other.description.AllocID) })
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := startNomad(t)
+			paced, allowAll := allowSteps(t, 10)
+			w, r := n.serveParrot(t, parrot.Describe(8), paced), startScheduler(t, n)
+			r.awaitReplicas(t, "m", 1)
+			s := r.recite(t, "abc", 200).read(10)
+			befall(t, r, n, w, allowAll)
+			allowAll()
+			s.wantWhole(200)
+		})
+	}
+}
+
+func TestAClientThatLeavesFreesItsPlaceInTheLane(t *testing.T) {
+	paced, allowAll := allowSteps(t, 10)
+	r, _ := startParrot(t, parrot.Describe(8), paced)
+	r.recite(t, "abc", 200).read(10).body.Close()
+	eventually(t, "the request is cancelled", func() bool { return r.contains(t, "/api/v1/requests/abc", `"outcome":"cancelled"`) })
+	if m := r.model(t, "m"); m.Queue != (api.Queue{}) {
+		t.Errorf("got %+v", m.Queue)
+	}
+	allowAll()
+}
+
+func TestAClientThatReadsNothingStallsNoOtherStream(t *testing.T) {
+	const tokens = 2000 // As JSON each is 6 KB, so together they are more than sockets hold.
+	d := parrot.Describe(8)
+	d.Generation.Context = 4096
+	r, _ := startParrot(t, d, pacedParrot{loud: replica.MaxTokenBytes}, func(c *config) { c.Requests.StallTimeout.Duration = time.Hour })
+	slow := r.recite(t, "<", tokens)
+	eventually(t, "the slow client's sequence has run to its end", func() bool { return r.model(t, "m").Queue == api.Queue{} })
+	r.recite(t, "x", 20).wantWhole(20 * replica.MaxTokenBytes)
+	if r.contains(t, "/api/v1/requests/<", "completed") {
+		t.Error("the sockets held the whole stream, so nothing was shown")
+	}
+	slow.wantWhole(tokens * replica.MaxTokenBytes)
+}
+
+func TestSchedulersTakeTurnsAtALane(t *testing.T) {
+	n := startNomad(t)
+	n.serveParrot(t, parrot.Describe(8), pacedParrot{})
+	rigs := []*rig{startScheduler(t, n), startScheduler(t, n)}
+	var served [2]atomic.Int64
+	var clients sync.WaitGroup
+	for i, r := range rigs {
+		r.awaitReplicas(t, "m", 1)
+		for client := range 4 { // They overlap, so the lane is never empty of itself.
+			clients.Go(func() {
+				for round := 0; min(served[0].Load(), served[1].Load()) < 20 && !t.Failed(); round++ {
+					r.recite(t, fmt.Sprint(i, "-", client, "-", round), 100+20*client).wantWhole(100 + 20*client)
+					served[i].Add(1)
+				}
+			})
+		}
+	}
+	clients.Wait()
+}

@@ -1,0 +1,89 @@
+package dispatch
+
+import (
+	"cmp"
+	"context"
+	"sync"
+	"time"
+
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/model"
+	"github.com/nomad-caravan/caravan/scheduler/internal/openai"
+)
+
+// backlog is what a sequence has said and its client has not been given. To add to
+// it never blocks, so a client that reads slowly holds up nothing but itself. The
+// model's context bounds it.
+type backlog struct {
+	grown chan struct{}
+
+	mu   sync.Mutex
+	said []model.Said
+}
+
+func (b *backlog) add(said model.Said) {
+	b.mu.Lock()
+	b.said = append(b.said, said)
+	b.mu.Unlock()
+	select {
+	case b.grown <- struct{}{}:
+	default:
+	}
+}
+
+// pass gives deliver all that there is.
+func (b *backlog) pass(deliver func([]model.Said) error) error {
+	b.mu.Lock()
+	said := b.said
+	b.said = nil
+	b.mu.Unlock()
+	if len(said) == 0 {
+		return nil
+	}
+	return deliver(said)
+}
+
+// Generate runs a request that has a Sequence, once the model has a description. It
+// gives deliver the tokens as they come, on the caller's goroutine, and ends the request
+// if that fails. The caller must then pass the request's record to [Model.Finish].
+func (m *Model) Generate(ctx context.Context, req *model.Request, meter *Meter, deliver func([]model.Said) error) (usage openai.Usage, err error) {
+	b := &backlog{grown: make(chan struct{}, 1)}
+	req.Done = make(chan struct{})
+	req.Sequence.Hear = func(said model.Said) {
+		meter.Token(time.Now())
+		b.add(said)
+	}
+	submit := func(now time.Time) {
+		m.wakeLocked()
+		err = m.state.SubmitSequence(now, req)
+	}
+	if !m.update(submit) {
+		return usage, api.Errorf(api.Unavailable, "model %q is no longer served", m.name)
+	}
+	if err != nil {
+		return usage, err
+	}
+	if err = follow(ctx, req, b, deliver); err != nil {
+		m.callOff(req, err)
+	}
+	if usage.PromptTokens, usage.CompletionTokens = req.Sequence.Counts(); usage.CompletionTokens > 0 {
+		usage.TotalTokens = usage.PromptTokens + usage.CompletionTokens
+		meter.Usage(usage)
+	}
+	return usage, err
+}
+
+func follow(ctx context.Context, req *model.Request, b *backlog, deliver func([]model.Said) error) error {
+	for {
+		select {
+		case <-b.grown:
+			if err := b.pass(deliver); err != nil {
+				return err
+			}
+		case <-req.Done:
+			return cmp.Or(b.pass(deliver), req.Err())
+		case <-ctx.Done():
+			return interrupted(ctx)
+		}
+	}
+}

@@ -1,0 +1,83 @@
+package gateway
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"net/http"
+	"strings"
+
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/model"
+	"github.com/nomad-caravan/caravan/scheduler/internal/openai"
+)
+
+// generate answers a call from a kernel that generates.
+func (g *gateway) generate(ctx context.Context, c *openAICall) error {
+	if c.route == openai.Embeddings {
+		return openai.BadParam("model", "%q generates text, and gives no embeddings", c.model.Name())
+	}
+	in, err := openai.ParseGeneration(c.route, c.in)
+	if err != nil {
+		return err
+	}
+	c.request.Sequence = &model.Sequence{Prompt: in.Prompt, Tokens: in.Tokens, Sampling: in.Sampling, MaxTokens: in.MaxTokens, Stops: in.Stops}
+	out := openai.NewCompletion(c.route, c.in, c.request.ID, c.arrived)
+	if c.in.Stream {
+		err = g.streamCompletion(ctx, c, out, in.IncludeUsage)
+	} else {
+		err = g.sendCompletion(ctx, c, out)
+	}
+	switch {
+	case errors.Is(err, model.ErrPastContext):
+		return &openai.ParamError{Param: c.route.PromptParam(), Code: openai.PastContext, Err: err}
+	case errors.Is(err, model.ErrPrompt):
+		return &openai.ParamError{Param: c.route.PromptParam(), Err: err}
+	}
+	return err
+}
+
+func (g *gateway) sendCompletion(ctx context.Context, c *openAICall, out *openai.Completion) error {
+	var text strings.Builder
+	var last model.Said
+	usage, err := c.model.Generate(ctx, &c.request, &c.meter, func(tokens []model.Said) error {
+		c.progress()
+		for _, last = range tokens {
+			text.WriteString(last.Text)
+		}
+		return nil
+	})
+	if err == nil {
+		c.w.Header().Set(api.HeaderReplica, last.Replica)
+		writeJSON(pacedWriter{ResponseWriter: c.w, stall: g.StallTimeout}, http.StatusOK, out.Whole(text.String(), string(last.Finish), usage))
+	}
+	return err
+}
+
+// streamCompletion sends nothing before the first token, so that a request that
+// is refused or never runs gets its own status.
+func (g *gateway) streamCompletion(ctx context.Context, c *openAICall, out *openai.Completion, withUsage bool) error {
+	var events bytes.Buffer
+	usage, err := c.model.Generate(ctx, &c.request, &c.meter, func(tokens []model.Said) error {
+		if c.progress(); c.events == nil {
+			c.w.Header().Set(api.HeaderReplica, tokens[0].Replica)
+			c.events = openai.NewEventWriter(c.w, g.StallTimeout)
+		}
+		for _, said := range tokens {
+			if said.Text != "" || said.Finish != "" {
+				out.WriteText(&events, said.Text, string(said.Finish))
+			}
+		}
+		_, err := events.WriteTo(c.events)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	if withUsage {
+		out.WriteUsage(&events, usage)
+	}
+	events.WriteString(openai.DoneEvent)
+	_, err = events.WriteTo(c.events)
+	return err
+}

@@ -1,0 +1,226 @@
+package openai
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"errors"
+	"math/rand/v2"
+	"slices"
+	"strings"
+
+	"github.com/nomad-caravan/caravan/internal/replica"
+)
+
+const (
+	// defaultMaxTokens is OpenAI's, for a completion. A chat has none.
+	defaultMaxTokens = 16
+	// Stop strings are searched for after every token, while the model's other streams wait.
+	maxStops, maxStopBytes = 16, 1024
+	// leastTemperature is taken for 0, since a kernel would divide by it.
+	leastTemperature = 1e-5
+)
+
+// Generation is a request, as a kernel that generates takes it.
+type Generation struct {
+	// Tokens is nil unless the client has tokenized the prompt.
+	Prompt   replica.Prompt
+	Tokens   []int32
+	Sampling replica.Sampling
+	// MaxTokens is zero if there is no limit.
+	MaxTokens    int
+	Stops        []string
+	IncludeUsage bool
+}
+
+// neutral has the parameters that would change an answer and that no kernel
+// honours, each with the values that ask for nothing, as compact JSON.
+var neutral = map[string][]string{
+	"n": {"1"}, "best_of": {"1"}, "echo": {"false"}, "suffix": {`""`},
+	"logprobs": {"false"}, "top_logprobs": {"0"}, "logit_bias": {"{}"},
+	"frequency_penalty": {"0"}, "presence_penalty": {"0"}, "repetition_penalty": {"1"}, "repeat_penalty": {"1"},
+	"top_k": {"0", "-1"}, "min_p": {"0"}, "min_tokens": {"0"}, "ignore_eos": {"false"},
+	"tools": {"[]"}, "functions": {"[]"}, "tool_choice": {`"none"`, `"auto"`}, "response_format": {`{"type":"text"}`},
+}
+
+// PromptParam names the field that holds a route's prompt.
+func (r Route) PromptParam() string {
+	if r == Chat {
+		return "messages"
+	}
+	return "prompt"
+}
+
+// ParseGeneration reads the rest of a completion or a chat. An error is a [*ParamError].
+// A request with no seed gets one here, since a replay must draw the same tokens.
+func ParseGeneration(route Route, r Request) (Generation, error) {
+	p := params{values: map[string][]byte{}}
+	_ = eachMember(r.Body, func(name []byte, from, to int) { // ParseRequest has read the same body.
+		if value := r.Body[from:to]; string(value) != "null" {
+			p.values[string(name)] = value
+			p.refuseUnlessNeutral(string(name))
+		}
+	})
+
+	var g Generation
+	if route == Chat {
+		g.Prompt.Messages = p.messages()
+	} else {
+		g.MaxTokens = defaultMaxTokens
+		g.Prompt.Text, g.Tokens = p.prompt()
+	}
+	if n := g.Prompt.Bytes(); n > replica.MaxPromptBytes {
+		p.fail(route.PromptParam(), "got %d bytes of text, want at most %d", n, replica.MaxPromptBytes).Code = PastContext
+	}
+	for _, name := range []string{"max_tokens", "max_completion_tokens"} {
+		g.MaxTokens = int(p.number(name, float64(g.MaxTokens), "a whole number, 1 or more", func(n float64) bool { return n >= 1 && n == float64(int(n)) }))
+	}
+	g.Sampling, g.Stops = p.sampling(), p.stops()
+	var options struct {
+		IncludeUsage bool `json:"include_usage"`
+	}
+	p.read("stream_options", &options, `an object such as {"include_usage": true}`)
+	if g.IncludeUsage = options.IncludeUsage; p.err != nil {
+		return g, p.err
+	}
+	return g, nil
+}
+
+// PastContext is the code that tells a client to shorten its prompt.
+const PastContext = "context_length_exceeded"
+
+// params is a body's fields that are not null, and the first mistake found in them.
+type params struct {
+	values map[string][]byte
+	err    *ParamError
+}
+
+func (p *params) fail(name, format string, args ...any) *ParamError {
+	err := BadParam(name, format, args...)
+	p.err = cmp.Or(p.err, err)
+	return err
+}
+
+func (p *params) refuse(name, want string) {
+	got := "none"
+	if value := p.values[name]; value != nil {
+		got = string(value)
+	}
+	_ = p.fail(name, "got %.60s, want %s", got, want)
+}
+
+// is reports whether a field has the type that into points to, and if so reads it.
+func (p *params) is(name string, into any) bool { return json.Unmarshal(p.values[name], into) == nil }
+
+// read reads a field that may be absent, and reports whether it has.
+func (p *params) read(name string, into any, want string) bool {
+	ok := p.is(name, into)
+	if !ok && p.values[name] != nil {
+		p.refuse(name, want)
+	}
+	return ok
+}
+
+func (p *params) number(name string, otherwise float64, want string, allowed func(float64) bool) float64 {
+	n := otherwise
+	if p.read(name, &n, want) && !allowed(n) {
+		p.refuse(name, want)
+	}
+	return n
+}
+
+func (p *params) refuseUnlessNeutral(name string) {
+	allowed := neutral[name]
+	if allowed == nil {
+		return
+	}
+	var value any
+	p.is(name, &value)
+	if compact, _ := json.Marshal(value); !slices.Contains(allowed, string(compact)) { // It has just been JSON.
+		p.refuse(name, allowed[0]+" or none: this model's kernel does not support it")
+	}
+}
+
+func (p *params) sampling() replica.Sampling {
+	s := replica.Sampling{
+		Temperature: float32(p.number("temperature", 1, "a number from 0 to 2", func(n float64) bool { return n >= 0 && n <= 2 })),
+		TopP:        float32(p.number("top_p", 1, "a number from 0 to 1", func(n float64) bool { return n >= 0 && n <= 1 })),
+		Seed:        rand.Uint64(),
+	}
+	if s.Temperature < leastTemperature || s.TopP == 0 {
+		s.Temperature, s.TopP = 0, 1
+	}
+	// For llama.cpp and vLLM, and so for their clients, -1 asks for no seed.
+	if seed := int64(0); !p.is("seed", &s.Seed) && p.read("seed", &seed, "a whole number") && seed != -1 {
+		s.Seed = uint64(seed)
+	}
+	return s
+}
+
+func (p *params) stops() []string {
+	stops := make([]string, 1)
+	if !p.is("stop", &stops[0]) {
+		p.read("stop", &stops, "a string or a list of strings")
+	}
+	stops = slices.DeleteFunc(stops, func(stop string) bool { return stop == "" })
+	if len(stops) > maxStops || slices.ContainsFunc(stops, func(stop string) bool { return len(stop) > maxStopBytes }) {
+		_ = p.fail("stop", "want at most %d strings, of at most %d bytes each", maxStops, maxStopBytes)
+	}
+	return stops
+}
+
+// prompt takes a text or a list of tokens, either of which may be alone in a list.
+func (p *params) prompt() (text string, tokens []int32) {
+	var list []json.RawMessage
+	if p.is("prompt", &list) && len(list) > 0 && bytes.ContainsAny(list[0][:1], `"[`) {
+		if p.values["prompt"] = list[0]; len(list) > 1 {
+			_ = p.fail("prompt", "got a list of %d prompts, want one in each request", len(list))
+		}
+	}
+	if !p.is("prompt", &text) && (!p.is("prompt", &tokens) || len(tokens) == 0) {
+		p.refuse("prompt", "a string or a list of tokens")
+	}
+	return text, tokens
+}
+
+func (p *params) messages() []replica.ChatMessage {
+	var list []struct {
+		Role    string
+		Content json.RawMessage
+	}
+	if !p.is("messages", &list) || len(list) == 0 {
+		p.refuse("messages", `a list such as [{"role": "user", "content": "Hello"}]`)
+	}
+	messages := make([]replica.ChatMessage, len(list))
+	for i, m := range list {
+		if m.Role == "developer" {
+			m.Role = "system"
+		}
+		if m.Role != "system" && m.Role != "user" && m.Role != "assistant" {
+			_ = p.fail("messages", "message %d: got the role %.40q, want system, developer, user or assistant", i, m.Role)
+		}
+		content, err := textOf(m.Content)
+		if err != nil {
+			_ = p.fail("messages", "message %d: %w", i, err)
+		}
+		messages[i] = replica.ChatMessage{Role: m.Role, Content: content}
+	}
+	return messages
+}
+
+func textOf(content json.RawMessage) (text string, err error) {
+	if json.Unmarshal(content, &text) == nil {
+		return text, nil
+	}
+	var parts []struct{ Type, Text string }
+	if json.Unmarshal(content, &parts) != nil {
+		return "", errors.New("want content that is a string or a list of parts")
+	}
+	texts := make([]string, len(parts))
+	for i, part := range parts {
+		if texts[i] = part.Text; part.Type != "text" {
+			return "", errors.New("got a part that is not of the type text, and this model takes no other")
+		}
+	}
+	return strings.Join(texts, "\n"), nil
+}
