@@ -26,12 +26,11 @@ func (m *Meter) EndCall(outcome Outcome) {
 	m.count(outcome == Served)
 }
 
-// Wait counts a call among those that wait for the server, while f runs.
-func (m *Meter) Wait(f func()) {
-	m.page.waiting.Add(1)
-	defer m.page.waiting.Add(-1)
-	f()
-}
+// BeginWait counts a call among those that wait for the server's next bytes.
+func (m *Meter) BeginWait() { m.page.waiting.Add(1) }
+
+// EndWait undoes [Meter.BeginWait].
+func (m *Meter) EndWait() { m.page.waiting.Add(-1) }
 
 // Advance notes that the server has done work, which gave that many bytes of a reply.
 func (m *Meter) Advance(bytesOut int) {

@@ -49,13 +49,15 @@ type roundTripFunc func(*http.Request) (*http.Response, error)
 func (f roundTripFunc) RoundTrip(r *http.Request) (*http.Response, error) { return f(r) }
 
 // roundTrip meters calls. A page that the server answers is no sign that it works.
-func (s *Server) roundTrip(r *http.Request) (resp *http.Response, err error) {
+func (s *Server) roundTrip(r *http.Request) (*http.Response, error) {
 	if r.Method != http.MethodPost {
 		return s.transport.RoundTrip(r)
 	}
 	c := &call{meter: s.meter, caller: r.Context(), outcome: meter.Void}
 	s.meter.BeginCall(max(0, r.ContentLength))
-	s.meter.Wait(func() { resp, err = s.transport.RoundTrip(r) })
+	s.meter.BeginWait()
+	resp, err := s.transport.RoundTrip(r)
+	s.meter.EndWait()
 	if err != nil {
 		c.blame()
 		s.meter.EndCall(c.outcome)
@@ -78,8 +80,10 @@ type call struct {
 	outcome  meter.Outcome
 }
 
-func (c *call) Read(p []byte) (n int, err error) {
-	c.meter.Wait(func() { n, err = c.body.Read(p) })
+func (c *call) Read(p []byte) (int, error) {
+	c.meter.BeginWait()
+	n, err := c.body.Read(p)
+	c.meter.EndWait()
 	// A server's HTTP side can still refuse calls, and send a stream comments to
 	// keep it open, while its engine is stuck.
 	if n > 0 && c.accepted && p[0] != ':' {
