@@ -3,6 +3,7 @@ export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
 
 TOOLS := $(addprefix .tools/,bin/nomad bin/consul bin/nomad-1.9.7 bin/ptxas lib/libonnxruntime.so bin/python)
 INTEROP_PYTHON := .tools/bin/python-interop
+LLAMA_SERVER := .tools/env/llama.cpp/bin/llama-server
 
 PYTHON_FILES = $(shell find . -name .tools -prune -o -name '*.py' -print)
 
@@ -24,7 +25,7 @@ test: tools ## Run the unit tests, then the end-to-end tests on real Nomad and C
 	go test -run Published ./scheduler/... # These are too slow under the race detector.
 	go test -count=1 -parallel=4 -timeout=20m ./e2e
 
-interop: .tools/bin/nomad .tools/lib/libonnxruntime.so $(INTEROP_PYTHON) ## Drive a real cluster with the stock tritonclient
+interop: .tools/bin/nomad .tools/lib/libonnxruntime.so $(INTEROP_PYTHON) $(LLAMA_SERVER) ## Drive real clusters with the stock tritonclient and openai
 	CARAVAN_TEST_NO_SKIP=1 go test -count=1 -timeout=20m -v ./e2e/interop
 
 bench: tools ## Run every benchmark, one package at a time
@@ -47,7 +48,7 @@ gpu-check: ## Build dist/gpu-check, a folder that checks a machine's GPU, and ru
 	cp -r examples dist/gpu-check/
 	dist/gpu-check/gpu-check
 
-$(TOOLS) $(INTEROP_PYTHON):
+$(TOOLS) $(INTEROP_PYTHON) $(LLAMA_SERVER):
 	@go run ./internal/tools $@
 
 $(INTEROP_PYTHON): e2e/interop/requirements.txt

@@ -1,5 +1,5 @@
-// Package interop drives a real cluster with NVIDIA's stock tritonclient. This
-// file starts the cluster, and the tests are in test_tritonclient.py.
+// Package interop drives real clusters with stock clients. The Go files start the
+// clusters, and the tests are in test_tritonclient.py and test_openai.py.
 package interop
 
 import (
@@ -14,21 +14,28 @@ import (
 
 func TestMain(m *testing.M) { cluster.Main(m) }
 
+func python(t *testing.T, env []string, args ...string) {
+	t.Helper()
+	cmd := exec.CommandContext(t.Context(), testenv.Tool(t, "bin/python-interop"), append([]string{"-B"}, args...)...)
+	cmd.Env, cmd.Stdout, cmd.Stderr = env, t.Output(), t.Output()
+	if err := cmd.Run(); err != nil {
+		t.Fatalf("python %v: %v", args, err)
+	}
+}
+
+func pytest(t *testing.T, env []string, file string) {
+	t.Helper()
+	python(t, env, "-m", "pytest", "-p", "no:cacheprovider", "--verbose", "--tb=short", "--capture=no", file)
+}
+
 func TestStockTritonClient(t *testing.T) {
-	interpreter := testenv.Tool(t, "bin/python-interop")
+	testenv.Tool(t, "bin/python-interop")
 	c := cluster.Start(t, cluster.Options{Env: []string{"LD_LIBRARY_PATH=" + filepath.Dir(cluster.Library(t, "libonnxruntime.so"))}})
 	s := c.StartScheduler(t)
-	python := func(args ...string) {
-		cmd := exec.CommandContext(t.Context(), interpreter, append([]string{"-B"}, args...)...)
-		cmd.Env = slices.Concat(c.Env, []string{"INTEROP_ADDR=" + s.Addr, "INTEROP_MODELS=" + c.Scratch})
-		cmd.Stdout, cmd.Stderr = t.Output(), t.Output()
-		if err := cmd.Run(); err != nil {
-			t.Fatalf("python %v: %v", args, err)
-		}
-	}
+	env := slices.Concat(c.Env, []string{"INTEROP_ADDR=" + s.Addr, "INTEROP_MODELS=" + c.Scratch})
 
 	c.RunExample(t, "echo")
-	python("models.py", c.Scratch)
+	python(t, env, "models.py", c.Scratch)
 	models := []string{"identity", "scale", "minilm"}
 	for _, name := range models {
 		c.RunExample(t, "onnx", "name="+name, "model="+filepath.Join(c.Scratch, name+".onnx"))
@@ -36,5 +43,5 @@ func TestStockTritonClient(t *testing.T) {
 	for _, name := range append(models, "echo") {
 		s.WaitReady(t, name)
 	}
-	python("-m", "pytest", "-p", "no:cacheprovider", "--verbose", "--tb=short")
+	pytest(t, env, "test_tritonclient.py")
 }
