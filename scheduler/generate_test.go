@@ -88,7 +88,7 @@ func (r *rig) recite(tb testing.TB, prompt string, maxTokens int) *recital {
 	body := fmt.Sprintf(`{"model":"m","prompt":%q,"max_tokens":%d,"temperature":0,"stream":true}`, prompt, maxTokens)
 	req, _ := http.NewRequestWithContext(tb.Context(), http.MethodPost, "http://"+r.addr+string(openai.Completions), strings.NewReader(body))
 	req.Header.Set(api.HeaderRequestID, prompt)
-	resp, err := r.client.Do(req) //nolint:bodyclose // The cleanup does.
+	resp, err := r.client.Do(req)
 	if err != nil {
 		tb.Error(err)
 		resp = &http.Response{Body: http.NoBody}
@@ -256,16 +256,19 @@ func TestSchedulersTakeTurnsAtALane(t *testing.T) {
 	rigs := []*rig{startScheduler(t, n), startScheduler(t, n)}
 	var served [2]atomic.Int64
 	var clients sync.WaitGroup
+	var enough atomic.Bool
+	defer clients.Wait()
+	defer enough.Store(true)
 	for i, r := range rigs {
 		r.awaitReplicas(t, "m", 1)
 		for client := range 4 { // They overlap, so the lane is never empty of itself.
 			clients.Go(func() {
-				for round := 0; min(served[0].Load(), served[1].Load()) < 20 && !t.Failed(); round++ {
+				for round := 0; !enough.Load(); round++ {
 					r.recite(t, fmt.Sprint(i, "-", client, "-", round), 100+20*client).wantWhole(100 + 20*client)
 					served[i].Add(1)
 				}
 			})
 		}
 	}
-	clients.Wait()
+	eventually(t, "each has had its turns", func() bool { return min(served[0].Load(), served[1].Load()) >= 20 })
 }

@@ -3,6 +3,7 @@ package dispatch
 import (
 	"cmp"
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -10,6 +11,10 @@ import (
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 	"github.com/nomad-caravan/caravan/scheduler/internal/openai"
 )
+
+// deliveryTokens keeps each write small, so that a client that has fallen far behind
+// and still reads is not taken for one that has stalled.
+const deliveryTokens = 64
 
 // backlog is what a sequence has said and its client has not been given. To add to
 // it never blocks, so a client that reads slowly holds up nothing but itself. The
@@ -37,10 +42,12 @@ func (b *backlog) pass(deliver func([]model.Said) error) error {
 	said := b.said
 	b.said = nil
 	b.mu.Unlock()
-	if len(said) == 0 {
-		return nil
+	for some := range slices.Chunk(said, deliveryTokens) {
+		if err := deliver(some); err != nil {
+			return err
+		}
 	}
-	return deliver(said)
+	return nil
 }
 
 // Generate runs a request that has a Sequence, once the model has a description. It

@@ -54,19 +54,21 @@ func (g *gateway) sendCompletion(ctx context.Context, c *openAICall, out *openai
 	return err
 }
 
-// streamCompletion sends nothing before the first token, so that a request that
+// streamCompletion sends nothing before the first text, so that a request that
 // is refused or never runs gets its own status.
 func (g *gateway) streamCompletion(ctx context.Context, c *openAICall, out *openai.Completion, withUsage bool) error {
 	var events bytes.Buffer
 	usage, err := c.model.Generate(ctx, &c.request, &c.meter, func(tokens []model.Said) error {
-		if c.progress(); c.events == nil {
-			c.w.Header().Set(api.HeaderReplica, tokens[0].Replica)
-			c.events = openai.NewEventWriter(c.w, g.StallTimeout)
-		}
+		c.progress()
 		for _, said := range tokens {
-			if said.Text != "" || said.Finish != "" {
-				out.WriteText(&events, said.Text, string(said.Finish))
+			if said.Text == "" && said.Finish == "" {
+				continue
 			}
+			if c.events == nil {
+				c.w.Header().Set(api.HeaderReplica, said.Replica)
+				c.events = openai.NewEventWriter(c.w, g.StallTimeout)
+			}
+			out.WriteText(&events, said.Text, string(said.Finish))
 		}
 		_, err := events.WriteTo(c.events)
 		return err

@@ -170,7 +170,7 @@ func (w *world) wantEnd(s *stream, outcome api.Outcome, text string) {
 
 func (w *world) wantState(want batch.State, s *stream) {
 	w.Helper()
-	if got, _ := w.Model.Request(w.clock, s.ID); got.State != want {
+	if got, _ := w.Request(w.clock, s.ID); got.State != want {
 		w.Fatalf("stream %s: got %q (%v), want %q", s.prompt, got.State, s.err, want)
 	}
 }

@@ -143,8 +143,8 @@ func TestASequenceIsNotReplayedUnderAnotherTokenizer(t *testing.T) {
 	s := w.stream("abc", 40)
 	b.run(5)
 	b.die()
-	b.peer.description = parrot.Describe(8)
-	b.peer.description.AllocID, b.peer.description.Generation.Tokenizer = b.AllocID, "other"
+	b.description.Generation = parrot.Describe(8).Generation
+	b.description.Generation.Tokenizer = "other"
 	b.restart()
 	w.wantEnd(s, api.Unavailable, "another tokenizer")
 }
