@@ -150,6 +150,9 @@ func TestAKernelAnswersInOpenAIsForms(t *testing.T) {
 	eventually(t, "the tokens are counted", func() bool { return r.contains(t, "/metrics", `caravan_generated_tokens_total{model="m"} 31`) })
 	wantText(t, r.get(t, "/metrics").body, `caravan_first_token_seconds_count{model="m"} 4`, `caravan_between_tokens_seconds_count{model="m"} 27`)
 
+	status, err := r.caravan(t, "status", "m")
+	wantText(t, strings.Join(strings.Fields(fmt.Sprint(status, err)), " "), "CONTEXT VOCABULARY CACHE TOKENS A LANE 256 257 4096")
+
 	babble := func(seed string) string {
 		_, choices, _ := strings.Cut(r.complete(t, openai.Completions, `"prompt":"a","seed":`+seed).body, "choices")
 		return choices

@@ -149,7 +149,7 @@ type Replica struct {
 	State   ReplicaState `json:"state"`
 	// Error is why its last connection ended, until it is ready again.
 	Error string `json:"error,omitempty"`
-	// Running is the batches that this scheduler has on it, and Batches all that it has answered.
+	// Running is the batches, calls or sequences that this scheduler has on it, and Batches all that it has answered.
 	Running     int                  `json:"running"`
 	Batches     int                  `json:"batches"`
 	BusySeconds float64              `json:"busy_seconds"`

@@ -59,7 +59,7 @@ func fetchStatus(ctx context.Context, client *api.Client, name string) (status a
 	return status, err
 }
 
-func printStatus(w io.Writer, status api.Status, withTensors bool) error {
+func printStatus(w io.Writer, status api.Status, withInterface bool) error {
 	t := newTable(w)
 	for _, s := range status.Sources {
 		if s.Error != "" {
@@ -98,8 +98,8 @@ func printStatus(w io.Writer, status api.Status, withTensors bool) error {
 			t.row(shortID(r.AllocID), m.Name, r.State, node, r.Addr, engine, gpu, lanes, r.Batches, r.Error)
 		}
 	}
-	if withTensors && described != nil {
-		printTensors(t, described)
+	if withInterface && described != nil {
+		printInterface(t, described)
 	}
 	return t.Flush()
 }
@@ -117,6 +117,17 @@ func printTemplates(t table, models []api.Model) {
 	}
 	for _, m := range managed {
 		printTroubles(t, m)
+	}
+}
+
+// printInterface shows what a request must fit. A server does not say.
+func printInterface(t table, d *replica.Description) {
+	if g := d.Generation; g != nil {
+		t.row()
+		t.row("CONTEXT", "VOCABULARY", "CACHE TOKENS A LANE")
+		t.row(g.Context, g.Vocabulary, g.Blocks*g.BlockTokens)
+	} else if len(d.Inputs) > 0 {
+		printTensors(t, d)
 	}
 }
 
