@@ -182,6 +182,14 @@ func TestAKernelRefusesInOpenAIsForm(t *testing.T) {
 	}
 }
 
+func TestAKernelThatGeneratesTakesNoTensors(t *testing.T) {
+	n := startNomad(t)
+	n.list("parrot", n.serveParrot(t, parrot.Describe(8), pacedParrot{}))
+	r := startScheduler(t, n)
+	r.awaitReplicas(t, "parrot", 1)
+	r.do(t.Context(), http.MethodPost, "/v2/models/parrot/infer", rows(1)).want(t, http.StatusBadRequest, "post to /v1/chat/completions")
+}
+
 func TestAStreamThatFailsEndsWithAnErrorAndNoDone(t *testing.T) {
 	r, _ := startParrot(t, parrot.Describe(8), pacedParrot{})
 	if s := r.recite(t, "abc!", 100).read(100); s.text.String() != "abc!" || !strings.Contains(s.last, `the parrot refused","type":"server_error"`) {

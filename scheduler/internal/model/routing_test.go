@@ -53,14 +53,13 @@ func (w *world) wantServed(result func(int) replica.Result, want string) {
 	}
 }
 
-func (w *world) keyed(value int32, key string) *Request {
+func (w *world) keyed(value int32, key string) {
 	req := w.request(0, []int32{value})
 	req.Affinity = key
 	if err := w.Submit(w.clock, req); err != nil {
 		w.Fatal(err)
 	}
 	w.step()
-	return req
 }
 
 func TestASlowReplicaIsAvoidedAndThenTriedAgain(t *testing.T) {
@@ -125,7 +124,7 @@ func TestAffinityWaitsForItsReplicaWhileOtherWorkPasses(t *testing.T) {
 	home.answer()
 	w.keyed(2, "k")
 	w.keyed(3, "k")
-	w.row(4)
+	w.keyed(4, "unseen")
 	home.wantHolds("[[2]]")
 	other.wantHolds("[[4]]")
 	other.answer()

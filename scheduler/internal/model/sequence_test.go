@@ -12,6 +12,7 @@ import (
 	"github.com/nomad-caravan/caravan/scheduler/batch"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/parrot"
+	"github.com/nomad-caravan/caravan/scheduler/pipeline"
 )
 
 func TestAPromptRunsInChunksBesideTheSequencesThatDecode(t *testing.T) {
@@ -121,9 +122,9 @@ func TestABurstIsSpreadOverTheLanes(t *testing.T) {
 func TestSequencesOutliveTheirOnlyReplica(t *testing.T) {
 	for count := 1; count <= 2; count++ {
 		w, b := oneBird(t, 8)
-		streams := []*stream{w.stream("abc", 40), w.stream("de", 40)}[:count]
-		if count == 1 {
-			w.do(w.Cancel(w.clock, "de", errCalledOff))
+		var streams []*stream
+		for _, prompt := range []string{"abc", "de"}[:count] {
+			streams = append(streams, w.stream(prompt, 40))
 		}
 		for range 2 {
 			b.run(15)
@@ -147,6 +148,34 @@ func TestASequenceIsNotReplayedUnderAnotherTokenizer(t *testing.T) {
 	b.description.Generation.Tokenizer = "other"
 	b.restart()
 	w.wantEnd(s, api.Unavailable, "another tokenizer")
+}
+
+func TestARollToAnotherKindOfKernelLetsEachRequestFindItsOwn(t *testing.T) {
+	w, b := oneBird(t, 1)
+	running, waiting := w.stream("ab", 10), w.stream("cd", 10)
+	b.run(4)
+	p := w.add(described(8))
+	row := w.row(1)
+	b.finish()
+	p.answer()
+	w.wantWhole(running, waiting)
+	w.want(api.Completed, row)
+}
+
+func TestFiltersKeepPromptsAndSequencesOffAReplica(t *testing.T) {
+	w := newWorld(t)
+	barred, allowed := w.addBird(parrot.Describe(8)).lendAll(), w.addBird(parrot.Describe(8)).lendAll()
+	only, err := pipeline.New("only", pipeline.Stage{Name: "f", Role: pipeline.Filter, Step: func(call *pipeline.Call) error {
+		call.Remove(0, "barred")
+		return nil
+	}})
+	w.Route(Routing{Pipeline: only})
+	w.do(err)
+	streams := []*stream{w.stream("ab", 10), w.stream("cd", 10), w.stream("ef", 10)}
+	allowed.finish()
+	if w.wantWhole(streams...); len(barred.heard) > 0 {
+		t.Errorf("got %v", barred.heard)
+	}
 }
 
 func TestOnlyTheSequenceThatIsToBlameFails(t *testing.T) {
