@@ -15,7 +15,7 @@ func (t *Tokenizer) EncodeChat(messages []replica.ChatMessage) ([]int32, error) 
 	instruction := func() string { return "[INST] " + strings.Join(asked, "\n\n") + " [/INST]" }
 	for i, m := range messages {
 		switch content := strings.TrimSpace(m.Content); m.Role {
-		case "system", "developer":
+		case "system":
 			asked = append(asked, "<<SYS>>\n"+content+"\n<</SYS>>")
 		case "user":
 			asked = append(asked, content)
@@ -25,7 +25,7 @@ func (t *Tokenizer) EncodeChat(messages []replica.ChatMessage) ([]int32, error) 
 			}
 			tokens, asked = append(append(tokens, t.Encode(instruction()+" "+content+" ")...), end), nil
 		default:
-			return nil, fmt.Errorf("messages[%d].role: got %.40q, want system, developer, user or assistant", i, m.Role)
+			return nil, fmt.Errorf("messages[%d].role: got %.40q, want system, user or assistant", i, m.Role)
 		}
 	}
 	return append(tokens, t.Encode(instruction())...), nil

@@ -65,7 +65,8 @@ func (t *Tokenizer) readToken(r io.Reader) error {
 	case id >= firstPiece:
 		t.pieces[string(text)] = int32(id)
 	case id >= firstByte:
-		if want := fmt.Sprintf("<0x%02X>", id-firstByte); string(text) != want {
+		// Early exports wrote the character with the byte's number.
+		if want := fmt.Sprintf("<0x%02X>", id-firstByte); string(text) != want && string(text) != string(rune(id-firstByte)) {
 			return fmt.Errorf("it is not a llama2.c tokenizer: token %d is %.20q, want %q", id, text, want)
 		}
 		text = []byte{byte(id - firstByte)}
