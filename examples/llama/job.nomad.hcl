@@ -29,7 +29,7 @@ variable "cpu" {
 variable "memory" {
   description = "In MiB. On the CPU backend it must hold the weights, and a cache for each lane."
   type        = number
-  default     = 1024
+  default     = 2048
 }
 
 variable "count" {

@@ -22,6 +22,8 @@ type Shape struct {
 }
 
 var (
+	// Tiny is for tests that are slow for each weight, or need only a vocabulary.
+	Tiny = Shape{Width: 8, Hidden: 8, Layers: 1, Heads: 2, KVHeads: 1, Vocabulary: 400, Context: 64}
 	// Small has sizes that no vector register or tile divides.
 	Small = Shape{Width: 72, Hidden: 171, Layers: 2, Heads: 6, KVHeads: 2, Vocabulary: 509, Context: 512, OwnClassifier: true}
 	// Large takes 105 MB, which is more than a processor's cache holds.

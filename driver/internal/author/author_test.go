@@ -117,6 +117,10 @@ func TestCheckRunsOnAGPUWhereThereIsOne(t *testing.T) {
 	p.succeeds("check", "cuda: ran 3 rows")
 }
 
+func TestCheckRefusesAPromptForAKernelThatTakesTensors(t *testing.T) {
+	newProject(t).fails("check --prompt hello", "want --input")
+}
+
 func TestNewOverwritesNothing(t *testing.T) {
 	p := newProject(t)
 	p.fails("new ../unit", "file exists")

@@ -23,6 +23,7 @@ const echoWidth = 16
 type machine struct {
 	examples         string
 	batches, vectors int
+	tinyLlama        bool
 
 	card  *cuda.Card
 	nvrtc *cuda.NVRTC

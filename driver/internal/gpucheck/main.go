@@ -32,6 +32,7 @@ var checks = []check{
 	{"latency", "the ring's round trip, beside a launch and wait", (*machine).latency},
 	{"relaunch", "a kernel that stops and is launched again loses no batch", (*machine).relaunch},
 	{"search", "the search example equals the reference", (*machine).search},
+	{"llama", "the llama example equals the reference, and is exact in any batch and in a replay", (*machine).llama},
 	{"ptx", "a kernel built ahead as PTX runs", (*machine).ptx},
 	{"onnx", "a model runs on ONNX Runtime's CUDA provider", (*machine).onnx},
 	{"idle", "utilization and power with no work", (*machine).idle},
@@ -63,6 +64,7 @@ func main() {
 	flag.StringVar(&m.examples, "examples", "", "the examples folder (default: beside this program)")
 	flag.IntVar(&m.batches, "batches", 1_000_000, "batches to send through reused slots; other checks send a fraction")
 	flag.IntVar(&m.vectors, "vectors", 1_000_000, "vectors to search")
+	flag.BoolVar(&m.tinyLlama, "tiny-llama", false, "give the llama example a model of 16 kB, and not of 105 MB")
 	only := flag.String("only", "", "make only the checks whose names match this regular expression")
 	child := flag.String("child", "", "make one check in this process")
 	flag.Parse()

@@ -14,10 +14,8 @@ import (
 	"github.com/nomad-caravan/caravan/internal/tensor"
 )
 
-var tiny = refllama.Shape{Width: 8, Hidden: 8, Layers: 1, Heads: 2, KVHeads: 1, Vocabulary: 400, Context: 64}
-
 func TestFilesThatAreCutOffOrMismatchedAreRefusedByName(t *testing.T) {
-	m, other := refllama.New(tiny, 1), tiny
+	m, other := refllama.New(refllama.Tiny, 1), refllama.Tiny
 	other.Vocabulary = 500
 	checkpoint, tokenizer := m.Checkpoint(), m.Tokenizer()
 	withField := func(i int, value int32) []byte {
@@ -107,14 +105,14 @@ __device__ void run(const caravan::Step& step) {
   }
 }
 CARAVAN_KERNEL(run, .block_threads = 64, .block_scratch = 4 * vocabulary);`)),
-		Generate: &Generate{Tokenizer: writeFile(t, "tok.bin", refllama.New(tiny, 1).Tokenizer()), Context: 4096, CacheTokens: 4096},
-		Resident: []Resident{{Name: "table", Path: writeFile(t, "table.bin", tensor.Data(slices.Concat(rows...))), Datatype: tensor.FP32, Shape: tensor.Shape{int64(tiny.Vocabulary)}}},
+		Generate: &Generate{Tokenizer: writeFile(t, "tok.bin", refllama.New(refllama.Tiny, 1).Tokenizer()), Context: 4096, CacheTokens: 4096},
+		Resident: []Resident{{Name: "table", Path: writeFile(t, "table.bin", tensor.Data(slices.Concat(rows...))), Datatype: tensor.FP32, Shape: tensor.Shape{int64(refllama.Tiny.Vocabulary)}}},
 	}
 }
 
 // allowing forbids every other token.
 func allowing(logits map[int32]float32) []float32 {
-	row := slices.Repeat([]float32{float32(math.Inf(-1))}, tiny.Vocabulary)
+	row := slices.Repeat([]float32{float32(math.Inf(-1))}, refllama.Tiny.Vocabulary)
 	for token, logit := range logits {
 		row[token] = logit
 	}
@@ -168,7 +166,7 @@ func TestTokensAreDrawnAsOftenAsTemperatureAndTopPSay(t *testing.T) {
 }
 
 func TestABlockOfThreadsSamplesAsOneThreadDoes(t *testing.T) {
-	row := make([]float32, tiny.Vocabulary)
+	row := make([]float32, refllama.Tiny.Vocabulary)
 	for i := range row {
 		row[i] = float32(math.Sin(float64(i * i)))
 	}
@@ -207,7 +205,7 @@ func TestOddLogitsGiveOneAnswerOrFailTheStepAlone(t *testing.T) {
 func TestAReplicaDescribesItsCacheAndItsTokenizer(t *testing.T) {
 	describe := func(seed uint64) replica.Generation {
 		c := tableConfig(t, allowing(nil))
-		c.Generate.Tokenizer, c.Generate.CacheTokens = writeFile(t, "tok.bin", refllama.New(tiny, seed).Tokenizer()), 4090
+		c.Generate.Tokenizer, c.Generate.CacheTokens = writeFile(t, "tok.bin", refllama.New(refllama.Tiny, seed).Tokenizer()), 4090
 		return *openGenerator(t, c, cpuHost()).Describe().Generation
 	}
 	got := describe(1)

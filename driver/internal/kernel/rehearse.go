@@ -20,11 +20,12 @@ type Sequence struct {
 
 	digests []uint64
 	ended   bool
+	endless bool // goes on past the end of its text
 	cached  int
 	blocks  []int32
 }
 
-func (s *Sequence) done() bool { return s.ended || len(s.Generated) >= s.Want }
+func (s *Sequence) done() bool { return s.ended && !s.endless || len(s.Generated) >= s.Want }
 
 // Rehearse continues sequences on a lane with no scheduler, in steps of at most
 // stepRows tokens. All of them must fit in the cache at once.
@@ -80,8 +81,7 @@ var ErrInexact = errors.New("the logits differ")
 // another, in smaller chunks, and then replays it as a scheduler would. The cache
 // must hold it twice.
 func (g *Generator) CheckExact(alone *Sequence) error {
-	last, half := len(alone.Generated)-1, len(alone.Generated)/2
-	stranger := &Sequence{Prompt: slices.Clone(alone.Prompt), Sampling: alone.Sampling, Want: alone.Want}
+	stranger := &Sequence{Prompt: slices.Clone(alone.Prompt), Sampling: alone.Sampling, Want: len(alone.Generated), endless: true}
 	slices.Reverse(stranger.Prompt)
 	batched := &Sequence{Prompt: alone.Prompt, Sampling: alone.Sampling, Want: alone.Want}
 	if err := g.Rehearse(0, min(3, g.maxRows), stranger, batched); err != nil {
@@ -90,7 +90,8 @@ func (g *Generator) CheckExact(alone *Sequence) error {
 	if !slices.Equal(batched.digests, alone.digests) {
 		return fmt.Errorf("%w when a sequence shares its steps with another", ErrInexact)
 	}
-	replayed := &Sequence{Prompt: slices.Concat(alone.Prompt, alone.Generated[:half]), Sampling: alone.Sampling, Want: last + 1 - half}
+	half := len(alone.Generated) / 2
+	replayed := &Sequence{Prompt: slices.Concat(alone.Prompt, alone.Generated[:half]), Sampling: alone.Sampling, Want: alone.Want - half}
 	if err := g.Rehearse(g.Describe().Lanes-1, g.maxRows, replayed); err != nil {
 		return err
 	}
