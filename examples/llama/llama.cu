@@ -76,21 +76,13 @@ __device__ float warp_max(float x) {
   return x;
 }
 
-template <int N>
-__device__ float total(const float* floats) {
-  if constexpr (N == 1) {
-    return floats[0];
-  } else {
-    float halves[N / 2];
-#pragma unroll
-    for (int i = 0; i < N / 2; i++) halves[i] = floats[i] + floats[i + N / 2];
-    return total<N / 2>(halves);
-  }
-}
-
 // A Pack is the floats that are multiplied at once: on a GPU one in each lane of
-// a warp, and on the CPU a vector register. load fills it up with zeros, and
-// totals calls emit(i, the sum of the floats in packs[i]) on one thread for each.
+// a warp, and on the CPU a vector register. Each backend has these:
+//
+//   load, store  move its first Floats; load makes the rest zeros
+//   fused        a * b + c
+//   totals       calls emit(i, the sum of the floats in packs[i]), on one thread for each
+//   dot          one thread's product of a query and a key
 #if CARAVAN_CUDA
 
 using Pack = float;
@@ -98,6 +90,12 @@ constexpr int pack_floats = warp_size, tile_rows = 4;
 
 template <int Floats>
 __device__ Pack load(const float* at) { return Floats == pack_floats || lane() < Floats ? at[lane()] : 0; }
+
+template <int Floats>
+__device__ void store(float* at, Pack pack) {
+  if (lane() < Floats) at[lane()] = pack;
+}
+
 __device__ Pack fused(Pack a, Pack b, Pack c) { return fmaf(a, b, c); }
 
 // Lanes trade half of their sums at each step, so 16 sums take 16 shuffles and not 80.
@@ -115,6 +113,12 @@ __device__ void totals(Pack* packs, Emit emit, int first = 0) {
     }
     totals<N / 2, step / 2>(packs, emit, first + upper * N / 2);
   }
+}
+
+__device__ float dot(const float* query, const float* key) {
+  float sum = 0;
+  for (int i = 0; i < head_size; i++) sum = fmaf(query[i], key[i], sum);
+  return sum;
 }
 
 #else
@@ -138,6 +142,9 @@ Pack load(const float* at) {
   return pack;
 }
 
+template <int Floats>
+void store(float* at, Pack pack) { __builtin_memcpy(at, &pack, Floats * sizeof(float)); }
+
 inline Pack fused(Pack a, Pack b, Pack c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
@@ -150,10 +157,25 @@ inline Pack fused(Pack a, Pack b, Pack c) {
 #endif
 }
 
+__forceinline__ float total(Pack pack) {
+  typedef float Four __attribute__((vector_size(16)));
+  Four fours[pack_floats / 4];
+  __builtin_memcpy(fours, &pack, sizeof pack);
+  for (int i = 1; i < pack_floats / 4; i++) fours[0] += fours[i];
+  return (fours[0][0] + fours[0][2]) + (fours[0][1] + fours[0][3]);
+}
+
 template <int N, class Emit>
-void totals(const Pack* packs, Emit emit) {
+__forceinline__ void totals(const Pack* packs, Emit emit) {
 #pragma GCC unroll 16
-  for (int i = 0; i < N; i++) emit(i, total<pack_floats>(reinterpret_cast<const float*>(&packs[i])));
+  for (int i = 0; i < N; i++) emit(i, total(packs[i]));
+}
+
+inline float dot(const float* query, const float* key) {
+  constexpr int rest = head_size % pack_floats, whole = head_size - rest;
+  Pack sums = fused(load<rest>(query + whole), load<rest>(key + whole), Pack{});
+  for (int at = 0; at < whole; at += pack_floats) sums = fused(load<pack_floats>(query + at), load<pack_floats>(key + at), sums);
+  return total(sums);
 }
 
 #endif
@@ -164,7 +186,12 @@ constexpr int tile_outputs = 4;
 template <int Floats, int Rows, int Inputs>
 __device__ __forceinline__ void accumulate(Pack* sums, const float* const* weights, const float (*in)[Inputs], int at) {
   Pack packs[tile_outputs];
-  for (int o = 0; o < tile_outputs; o++) packs[o] = load<Floats>(weights[o] + at);
+  for (int o = 0; o < tile_outputs; o++) {
+    packs[o] = load<Floats>(weights[o] + at);
+#if !CARAVAN_CUDA
+    __builtin_prefetch(weights[0] + tile_outputs * (Inputs + at) + o * pack_floats);  // the next tile's
+#endif
+  }
   for (int r = 0; r < Rows; r++) {
     const Pack x = load<Floats>(in[r] + at);
     for (int o = 0; o < tile_outputs; o++) sums[r * tile_outputs + o] = fused(packs[o], x, sums[r * tile_outputs + o]);
@@ -218,15 +245,6 @@ __device__ void normalize(float* out, const float* x, const float* gains) {
   for (int i = lane(); i < width; i += warp_size) out[i] = x[i] * scale * gains[i];
 }
 
-// One thread's product of a query and a key. Several sums let the CPU use vectors.
-__device__ float score(const float* query, const float* key) {
-  constexpr int ways = head_size % 16 == 0 ? 16 : head_size % 4 == 0 ? 4 : 2;
-  float sums[ways] = {};
-  for (int at = 0; at < head_size; at += ways)
-    for (int i = 0; i < ways; i++) sums[i] = fmaf(query[at + i], key[at + i], sums[i]);
-  return total<ways>(sums) / sqrtf(head_size);
-}
-
 // Pass is one step's way through the model. Each part ends with a barrier.
 struct Pass {
   const Step& step;
@@ -276,23 +294,25 @@ struct Pass {
     float* scores = step.block_scratch<float[context]>(step.block)[threadIdx.x / warp_size];
     float most = -FLT_MAX, sum = 0;
     for (int t = lane(); t < length; t += warp_size) {
-      scores[t] = score(s.query[row] + head * head_size, cache.keys[kv_head][step.place(row, t)]);
-      most = fmaxf(most, scores[t]);
+      scores[t] = dot(s.query[row] + head * head_size, cache.keys[kv_head][step.place(row, t)]) / sqrtf(head_size);
+      if (scores[t] > most) most = scores[t];
     }
     most = warp_max(most);
     for (int t = lane(); t < length; t += warp_size) sum += scores[t] = expf(scores[t] - most);
     sum = warp_sum(sum);
     __syncwarp();
 
-    constexpr int lane_floats = (head_size + warp_size - 1) / warp_size;
-    float mixed[lane_floats] = {};
+    constexpr int packs = head_size / pack_floats, rest = head_size % pack_floats;
+    Pack mixed[packs + 1] = {};
     for (int t = 0; t < length; t++) {
       const float* value = cache.values[kv_head][step.place(row, t)];
-      for (int i = 0, d = lane(); i < lane_floats; i++, d += warp_size)
-        if (d < head_size) mixed[i] = fmaf(scores[t], value[d], mixed[i]);
+      const Pack weight = scores[t] - Pack{};  // in each of its floats
+      for (int i = 0; i < packs; i++) mixed[i] = fused(weight, load<pack_floats>(value + i * pack_floats), mixed[i]);
+      if constexpr (rest > 0) mixed[packs] = fused(weight, load<rest>(value + packs * pack_floats), mixed[packs]);
     }
-    for (int i = 0, d = lane(); i < lane_floats; i++, d += warp_size)
-      if (d < head_size) s.attended[row][head * head_size + d] = mixed[i] / sum;
+    float* out = s.attended[row] + head * head_size;
+    for (int i = 0; i < packs; i++) store<pack_floats>(out + i * pack_floats, mixed[i] / sum);
+    store<rest>(out + packs * pack_floats, mixed[packs] / sum);
     __syncwarp();  // The scores are free again.
   }
 

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/dustin/go-humanize"
+
 	"github.com/nomad-caravan/caravan/driver/internal/kernel"
 	"github.com/nomad-caravan/caravan/internal/refllama"
 	"github.com/nomad-caravan/caravan/internal/replica"
@@ -48,7 +50,8 @@ func (m *machine) generate(g *kernel.Generator, model *refllama.Model) error {
 		if err := g.Rehearse(0, m.host.MaxRows, sequences...); err != nil {
 			return err
 		}
-		fmt.Printf("%d MB, %d at once: %.0f tokens/s\n", g.Describe().Resident[0].Bytes/1e6, count, float64(count*tokens)/time.Since(start).Seconds())
+		fmt.Printf("%s of weights, %d at once: %.0f tokens/s\n",
+			humanize.Bytes(uint64(g.Describe().Resident[0].Bytes)), count, float64(count*tokens)/time.Since(start).Seconds())
 		if first == nil {
 			first = sequences[0].Generated
 		}
