@@ -139,7 +139,17 @@ func lastWords(a *nomad.AllocationListStub) string {
 			}
 		}
 	}
-	return fmt.Sprintf("%.400s", cmp.Or(last.DisplayMessage, "it has said nothing"))
+	return abridge(cmp.Or(last.DisplayMessage, "it has said nothing"))
+}
+
+// abridge keeps both ends: a compiler names the cause first, and a server's log last.
+func abridge(text string) string {
+	const end = 400
+	runes := []rune(text)
+	if len(runes) <= 2*end {
+		return text
+	}
+	return string(runes[:end]) + " ... " + string(runes[len(runes)-end:])
 }
 
 func (m *member) describe(f *fleet) (all []api.Placed) {
