@@ -152,8 +152,8 @@ func TestServerThatAnswersProbesAndMakesNoProgressIsRestarted(t *testing.T) {
 		t.Run(call, func(t *testing.T) {
 			t.Parallel()
 			f := newServerFixture(t, tree{"hang_timeout": "2s"}, nil).start()
-			if f.call(call) == nil {
-				t.Error("a call that hung succeeded")
+			if err := f.call(call); err == nil || os.IsTimeout(err) {
+				t.Fatalf("got %v, want the call to be cut", err)
 			}
 			f.awaitStarts(2)
 			wantText(t, f.status().LastError, "made no progress within hang_timeout (2s)")

@@ -134,7 +134,7 @@ func (f *fixture) request(method, path, body string) (*http.Response, error) {
 	req, err := http.NewRequestWithContext(f.t.Context(), method, "http://"+f.addr+path, strings.NewReader(body))
 	must(f.t, err)
 	req.Close = true
-	return http.DefaultClient.Do(req)
+	return (&http.Client{Timeout: patience}).Do(req)
 }
 
 // call fails unless the reply comes to its proper end.

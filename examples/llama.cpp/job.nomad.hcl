@@ -79,6 +79,11 @@ job "llama-cpp" {
       caravan_max_replicas = var.max_replicas
     }
 
+    # The scheduler retries a start that fails, and meanwhile tells clients why.
+    restart {
+      attempts = 0
+    }
+
     network {
       port "infer" {}
     }

@@ -78,6 +78,8 @@ job "vllm-docker" {
           "--model", var.model, "--served-model-name", var.name,
           "--max-num-seqs", var.slots, "--tensor-parallel-size", var.gpus,
           "--enable-prompt-tokens-details",
+          # Caravan probes it each second, which would fill its log.
+          "--disable-uvicorn-access-log",
         ]
       }
 

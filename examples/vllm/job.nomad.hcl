@@ -100,6 +100,8 @@ job "vllm" {
             var.program, "serve", var.model, "--served-model-name", var.name,
             "--host", "127.0.0.1", "--port", "$PORT",
             "--max-num-seqs", var.slots, "--enable-prompt-tokens-details",
+            # Caravan reads its metrics each second, which would fill its log.
+            "--disable-uvicorn-access-log",
           ], var.gpus + var.gpu_gib > 0 ? local.gpu_args : local.cpu_args, var.args)
           slots   = var.slots
           gpus_by = "index" # Many releases of vLLM fail on a UUID.
