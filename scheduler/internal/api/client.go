@@ -58,12 +58,23 @@ func (r *Refusal) Error() string {
 	return strings.TrimSpace(fmt.Sprintf("%s (HTTP %d)", r.Message, r.Status))
 }
 
-// Do sends a request to an escaped path, and returns the whole reply. The error
-// for any status but 200 is a [*Refusal].
+// Do is [Client.Open], and reads the whole reply.
 func (c *Client) Do(ctx context.Context, method, path string, header http.Header, body []byte) (http.Header, []byte, error) {
+	resp, err := c.Open(ctx, method, path, header, body)
+	if err != nil {
+		return nil, nil, err
+	}
+	defer resp.Body.Close()
+	reply, err := io.ReadAll(resp.Body)
+	return resp.Header, reply, err
+}
+
+// Open sends a request to an escaped path. The caller must close the reply's body.
+// The error for any status but 200 is a [*Refusal].
+func (c *Client) Open(ctx context.Context, method, path string, header http.Header, body []byte) (*http.Response, error) {
 	req, err := http.NewRequestWithContext(ctx, method, c.base+path, bytes.NewReader(body))
 	if err != nil {
-		return nil, nil, fmt.Errorf("CARAVAN_ADDR: %w", err)
+		return nil, fmt.Errorf("CARAVAN_ADDR: %w", err)
 	}
 	if header != nil {
 		req.Header = header.Clone()
@@ -76,21 +87,24 @@ func (c *Client) Do(ctx context.Context, method, path string, header http.Header
 		if e, ok := errors.AsType[*url.Error](err); ok {
 			err = e.Err
 		}
-		return nil, nil, fmt.Errorf("reach the scheduler at %s (set CARAVAN_ADDR to name another): %w", req.URL.Host, err)
+		return nil, fmt.Errorf("reach the scheduler at %s (set CARAVAN_ADDR to name another): %w", req.URL.Host, err)
 	}
-	defer resp.Body.Close()
 	if resp.StatusCode != http.StatusOK {
-		return resp.Header, nil, refusal(resp)
+		defer resp.Body.Close()
+		return nil, refusal(resp)
 	}
-	reply, err := io.ReadAll(resp.Body)
-	return resp.Header, reply, err
+	return resp, nil
 }
 
 func refusal(resp *http.Response) *Refusal {
-	body := ErrorBody{Error: http.StatusText(resp.StatusCode)}
+	var body struct{ Error any }
 	_ = json.NewDecoder(io.LimitReader(resp.Body, maxErrorBytes)).Decode(&body) // A proxy's page leaves the status to speak.
+	if inOpenAIsForm, ok := body.Error.(map[string]any); ok {
+		body.Error = inOpenAIsForm["message"]
+	}
+	message, _ := body.Error.(string)
 	seconds, _ := strconv.Atoi(resp.Header.Get("Retry-After"))
-	return &Refusal{Status: resp.StatusCode, Message: body.Error, RetryAfter: time.Duration(seconds) * time.Second}
+	return &Refusal{Status: resp.StatusCode, Message: cmp.Or(message, http.StatusText(resp.StatusCode)), RetryAfter: time.Duration(seconds) * time.Second}
 }
 
 // Call sends in, unless it is nil, as JSON, and decodes the reply into out.

@@ -1,6 +1,6 @@
 // Package infer is `caravan infer`: a KServe v2 client that reads and writes
 // tensors as JSON, .npy and CSV. The model's metadata gives it each tensor's
-// datatype and shape, so files need carry only the values.
+// datatype and shape, so files need carry only the values. A language model is sent a prompt.
 package infer
 
 import (
@@ -28,6 +28,10 @@ type options struct {
 	rows, parallel   int
 	priority         string
 	timeout          time.Duration
+
+	chat        bool
+	maxTokens   int
+	temperature float64
 }
 
 // Command returns `caravan infer`.
@@ -37,16 +41,18 @@ func Command() *cobra.Command {
 		header bool
 	)
 	cmd := &cobra.Command{
-		Use:   "infer MODEL [[INPUT=]FILE]...",
-		Short: "Send JSON, .npy or CSV to a model, and write its answers",
+		Use:   "infer MODEL [[INPUT=]FILE... | PROMPT]",
+		Short: "Send JSON, .npy, CSV or a prompt to a model, and write its answers",
 		Long: `Send JSON, .npy or CSV to a model, and write its answers in the rows' order.
 
 A FILE may also be JSON itself, or - for standard input, which is the default.
+A language model takes a PROMPT, or a FILE that holds one, and its answer is streamed.
 The scheduler is at CARAVAN_ADDR, and is sent CARAVAN_TOKEN.`,
 		Example: `  caravan infer echo '[1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16]'
   caravan infer search queries.npy -o ids=ids.npy -o scores=scores.npy
   caravan infer digits images.csv --columns p0..p63 -o logits.csv
-  caravan infer bert input_ids=ids.npy attention_mask=mask.npy`,
+  caravan infer bert input_ids=ids.npy attention_mask=mask.npy
+  caravan infer llama 'Once upon a time' --max-tokens 50`,
 		Args: cobra.MinimumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if cmd.Flags().Changed("header") {
@@ -69,6 +75,9 @@ The scheduler is at CARAVAN_ADDR, and is sent CARAVAN_TOKEN.`,
 	f.IntVar(&o.parallel, "parallel", 8, "the most requests under way at once")
 	f.StringVar(&o.priority, "priority", "", "low, normal, high or critical (default normal)")
 	f.DurationVar(&o.timeout, "timeout", 0, "the longest that each request may take (default the scheduler's)")
+	f.BoolVar(&o.chat, "chat", false, "prompt: send it as a user's message, not as a text to continue")
+	f.IntVar(&o.maxTokens, "max-tokens", 256, "prompt: the most tokens in the answer")
+	f.Float64Var(&o.temperature, "temperature", 0, "prompt: 0 always takes the likeliest token (default the model's)")
 	return cmd
 }
 
@@ -87,6 +96,10 @@ func (o *options) validate() error {
 		return fmt.Errorf("--parallel: got %d, want 1 to %d", o.parallel, maxParallel)
 	case o.timeout < 0:
 		return fmt.Errorf("--timeout: got %v, want a time above zero", o.timeout)
+	case o.maxTokens < 1:
+		return fmt.Errorf("--max-tokens: got %d, want 1 or more", o.maxTokens)
+	case !(o.temperature >= 0 && o.temperature <= 2):
+		return fmt.Errorf("--temperature: got %v, want 0 to 2", o.temperature)
 	case o.format != "" && writers[o.format] == nil:
 		return fmt.Errorf("--format: got %q, want json, csv or npy", o.format)
 	}
@@ -96,16 +109,29 @@ func (o *options) validate() error {
 func (o *options) run(cmd *cobra.Command, name string, args []string) error {
 	if len(args) == 0 {
 		if isTerminal(cmd.InOrStdin()) {
-			return errors.New("name a file to send, or pipe one in")
+			return errors.New("give a file or a prompt to send, or pipe one in")
 		}
 		args = []string{standard}
 	}
 	client, path := api.NewClient(), "/v2/models/"+url.PathEscape(name)
 	defer client.Close()
+	if given(cmd, promptFlags) != "" {
+		return o.prompt(cmd, client, name, args)
+	}
 	var model kserve.ModelMetadata
-	if err := client.Call(cmd.Context(), http.MethodGet, path, nil, &model); err != nil {
+	err := client.Call(cmd.Context(), http.MethodGet, path, nil, &model)
+	if refusal, ok := errors.AsType[*api.Refusal](err); ok && refusal.Status == http.StatusBadRequest { // Only a language model has no metadata.
+		return o.prompt(cmd, client, name, args)
+	}
+	if err != nil {
 		return err
 	}
+	return o.tensors(cmd, sender{client: client, path: path + "/infer", options: o, model: model}, name, args)
+}
+
+// tensors reads the files, sends them with s, and writes the answers.
+func (o *options) tensors(cmd *cobra.Command, s sender, name string, args []string) error {
+	model := s.model
 	if len(model.Inputs) == 0 {
 		return fmt.Errorf("model %q takes no tensors", name)
 	}
@@ -122,7 +148,7 @@ func (o *options) run(cmd *cobra.Command, name string, args []string) error {
 		return err
 	}
 
-	s := sender{client: client, path: path + "/infer", options: o, model: model, request: in.request, memory: &memory}
+	s.request, s.memory = in.request, &memory
 	if isTerminal(cmd.ErrOrStderr()) {
 		s.progress = cmd.ErrOrStderr()
 	}

@@ -95,6 +95,9 @@ func Data(events []byte) iter.Seq[[]byte] {
 	}
 }
 
+// MaxEventBytes bounds an event that is read.
+const MaxEventBytes = 16 << 20
+
 // SplitEvents is a [bufio.SplitFunc] that gives all the whole events that have come,
 // as they are. It drops one that was cut off, so that another can follow in its place.
 func SplitEvents(text []byte, atEOF bool) (advance int, events []byte, err error) {
