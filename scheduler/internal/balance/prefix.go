@@ -7,7 +7,7 @@ import (
 )
 
 const (
-	// slack is the requests, or the prompts, by which servers may differ and still count as much alike.
+	// slack is the requests by which servers may differ and still count as much alike.
 	slack = 8
 	// crowded is the use of a key-value cache at which an engine is near to evicting or preempting.
 	crowded = 0.8
@@ -16,7 +16,7 @@ const (
 // Prefix prefers the server that holds the most of the request's prompt, less three penalties:
 //
 //	load:   (requests − least) ÷ (least + 8), with the least scaled to its slots
-//	intake: ½ × surplus ÷ (surplus + least + 8), in lengths of this prompt
+//	intake: ½ × surplus ÷ (surplus + least + 1), in lengths of this prompt
 //	cache:  0 to 1 as the engine's cache goes from 80% to 100% in use
 //
 // So a whole prompt is worth twice the least load and eight requests more, and a
@@ -39,7 +39,7 @@ func Prefix(call *pipeline.Call) error {
 		load, _ := c.Figure(pipeline.InFlight)
 		slots, _ := c.Figure(pipeline.Slots)
 		intake, _ := c.Figure(pipeline.Intake)
-		worth := cached - (load-leastLoad)/(leastLoad+slack/slots) - soft(intake-leastIntake, leastIntake+slack)
+		worth := cached - (load-leastLoad)/(leastLoad+slack/slots) - soft(intake-leastIntake, leastIntake+1)
 		if use, known := c.Figure(pipeline.CacheUse); known {
 			worth -= pipeline.Scale(use, crowded, 1, 0, 1)
 		}

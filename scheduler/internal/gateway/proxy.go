@@ -23,13 +23,8 @@ import (
 	"github.com/nomad-caravan/caravan/scheduler/internal/prefix"
 )
 
-const (
-	// maxReplyBytes holds OpenAI's largest batch of embeddings, as text.
-	maxReplyBytes = 256 << 20
-	maxEventBytes = 16 << 20
-	// leastTimedTokens is how many a stream needs for its pace to say something of its server.
-	leastTimedTokens = 8
-)
+// maxReplyBytes holds OpenAI's largest batch of embeddings, as text.
+const maxReplyBytes = 256 << 20
 
 // relay is a call on its way through a server.
 type relay struct {
@@ -139,7 +134,7 @@ func (r *relay) stream(server dispatch.Server, resp *http.Response) model.CallRe
 	var seen tally
 	defer func() { r.meter.Usage(seen.usage) }()
 	scanner := bufio.NewScanner(resp.Body)
-	scanner.Buffer(nil, maxEventBytes)
+	scanner.Buffer(nil, openai.MaxEventBytes)
 	scanner.Split(openai.SplitEvents)
 	for scanner.Scan() {
 		if r.events == nil {
@@ -161,7 +156,7 @@ func (r *relay) stream(server dispatch.Server, resp *http.Response) model.CallRe
 	case !seen.done && (err != nil || !seen.finished): // Some servers never send [DONE].
 		return r.broken(server, cmp.Or(err, io.ErrUnexpectedEOF))
 	}
-	return model.CallResult{Fate: model.Served, TokenTime: seen.tokenTime()}
+	return model.CallResult{Fate: model.Served, Streaming: seen.last.Sub(seen.first), Gaps: seen.tokens - 1}
 }
 
 // tally is what has passed in a stream.
@@ -188,11 +183,4 @@ func (t *tally) add(data []byte, meter *dispatch.Meter) {
 	if usage, found := openai.FindUsage(data); found { // A server may give the running total in every event.
 		t.usage = usage
 	}
-}
-
-func (t *tally) tokenTime() time.Duration {
-	if t.tokens < leastTimedTokens {
-		return 0
-	}
-	return t.last.Sub(t.first) / time.Duration(t.tokens-1)
 }

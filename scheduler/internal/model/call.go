@@ -16,6 +16,8 @@ const (
 	// retryPause is how long a call stays off the replica that failed it. By then
 	// the replica's connection has ended too, if its worker has.
 	retryPause = 500 * time.Millisecond
+	// leastGaps is how many a stream needs for its pace to say something of its server.
+	leastGaps = 8
 )
 
 // Call is what a request to an OpenAI server has in place of tensors. The model
@@ -26,9 +28,9 @@ type Call struct {
 	Begin     func(*Replica)
 	Interrupt func()
 
-	// connection is the one on which it took its slot, at began.
-	connection int
-	began      time.Time
+	// connection is the one on which it took its slot, at began, with that many bytes uncached.
+	connection, uncached int
+	began                time.Time
 	// scanned is the count of calls that had begun when it last declined a slot.
 	scanned  uint64
 	failedOn *Replica
@@ -51,8 +53,9 @@ type CallResult struct {
 	// one is not Lost but Failed once the client has been sent something.
 	Fate Fate
 	Err  error
-	// TokenTime, if known, is the usual time from one token to the next.
-	TokenTime time.Duration
+	// Streaming is the time from a stream's first token to its last, and Gaps counts those between tokens.
+	Streaming time.Duration
+	Gaps      int
 }
 
 // SubmitCall admits a request that has a Call, or says why not.
@@ -76,13 +79,12 @@ func (m *Model) begin(req *Request, r *Replica) {
 	m.remember(req, r)
 	m.batches++
 	r.lastBatch, r.lastSent = m.batches, m.now
-	r.server.take(m.now, req.Call.Prompt)
+	r.server.take(m.now, req.Call)
 	if !r.Joined {
 		r.credits--
 		m.send(r, replica.Begin{})
 	}
 	req.flying, req.on, req.record.Replica = 1, r, r.Name()
-	req.Call.connection, req.Call.began = r.server.connection, m.now
 	m.actions.Begun = append(m.actions.Begun, Slot{Request: req, On: r})
 }
 
@@ -98,7 +100,8 @@ func (m *Model) EndCall(now time.Time, req *Request, result CallResult) (again b
 	}
 	r, c := req.on, req.Call
 	req.flying = 0
-	if r.server.calls--; !r.Joined && c.connection == r.server.connection {
+	r.server.free(now, c, result.Fate != Refused && api.OutcomeOf(result.Err) != api.Invalid)
+	if !r.Joined && c.connection == r.server.connection {
 		m.send(r, replica.End{})
 	}
 	r.noteCall(now, now.Sub(c.began), result)
@@ -127,8 +130,8 @@ func (r *Replica) noteCall(now time.Time, took time.Duration, result CallResult)
 	case Served:
 		r.failures = 0
 		r.pace.add(now, sample{busy: took})
-		if result.TokenTime > 0 {
-			r.history.note(now, result.TokenTime, r.description.Slots)
+		if result.Gaps >= leastGaps {
+			r.history.note(now, result.Streaming/time.Duration(result.Gaps), r.description.Slots)
 			r.history.staleAt = r.history.staleAt.Add(2 * took) // Or it would be stale before the next call ended.
 		}
 	case Refused, Lost, Failed:

@@ -34,8 +34,9 @@ type server struct {
 	cache prefix.Cache
 	// held is how much the cache holds of the prompt that is being routed, of that many bytes.
 	held, prompt int
-	intake       float64 // as of intakeAt
-	intakeAt     time.Time
+	// intake is the uncached bytes that it was lately sent, as of intakeAt.
+	intake   float64
+	intakeAt time.Time
 
 	// others is the engine's requests that are not this scheduler's.
 	others  float64
@@ -60,15 +61,24 @@ func (m *Model) ReportEngine(now time.Time, r *Replica, load EngineLoad) {
 	s.peak = s.calls
 }
 
-func (s *server) take(now time.Time, p prefix.Prompt) {
+func (s *server) intakeNow(now time.Time) float64 { return s.intake * intakeFade(now.Sub(s.intakeAt)) }
+
+func intakeFade(d time.Duration) float64 { return math.Exp(-d.Seconds() / intakeMemory.Seconds()) }
+
+// take follows [Model.rankServers] for the same call.
+func (s *server) take(now time.Time, c *Call) {
+	c.connection, c.began, c.uncached = s.connection, now, c.Prompt.Bytes-s.held
 	s.calls++
 	s.peak = max(s.peak, s.calls)
-	s.intake, s.intakeAt = s.intakeNow(now)+float64(p.Bytes-s.held), now
-	s.cache.Add(p)
+	s.intake, s.intakeAt = s.intakeNow(now)+float64(c.uncached), now
+	s.cache.Add(c.Prompt)
 }
 
-func (s *server) intakeNow(now time.Time) float64 {
-	return s.intake * math.Exp(-now.Sub(s.intakeAt).Seconds()/intakeMemory.Seconds())
+// free takes back the intake of a prompt that was never read, which may be far past the context.
+func (s *server) free(now time.Time, c *Call, read bool) {
+	if s.calls--; !read {
+		s.intake, s.intakeAt = max(0, s.intakeNow(now)-float64(c.uncached)*intakeFade(now.Sub(c.began))), now
+	}
 }
 
 // disconnect forgets the cache, since a server that comes back has most likely restarted.

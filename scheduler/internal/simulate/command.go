@@ -1,5 +1,5 @@
 // Package simulate is `caravan simulate`, which plays traces through the same
-// code that places replicas and routes batches in a live scheduler.
+// code that places replicas and routes requests in a live scheduler.
 package simulate
 
 import (
@@ -128,7 +128,7 @@ func (c *common) routing() *cobra.Command {
 	var trace string
 	var f fleet
 	cmd := &cobra.Command{
-		Use: "routing --trace FILE --replicas N", Short: "Show the latency of a trace of requests", Args: cobra.NoArgs,
+		Use: "routing --trace FILE --replicas N", Short: "Show the latency and cache hits of a trace of requests", Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			result, err := c.route(cmd, trace, f)
 			if err != nil {
@@ -140,13 +140,13 @@ func (c *common) routing() *cobra.Command {
 	flags := cmd.Flags()
 	flags.StringVar(&trace, "trace", "", "a `FILE` in the form of Azure's LLM traces (CSV) or Mooncake's (JSON lines)")
 	flags.IntVar(&f.replicas, "replicas", 0, "the number of replicas")
-	flags.IntVar(&f.lanes, "lanes", 16, "the requests that a replica runs at once")
+	flags.IntVar(&f.slots, "slots", 16, "the requests that a replica runs at once")
 	flags.IntVar(&f.slow, "slow", 0, "how many of the replicas are slow")
 	flags.Float64Var(&f.slowdown, "slowdown", 10, "how many times as long those take")
 	flags.DurationVar(&f.promptTime, "prompt-time", 100*time.Microsecond, "the time for a token of a prompt, unless the replica holds it")
 	flags.DurationVar(&f.outputTime, "output-time", 20*time.Millisecond, "the time for a token of output")
-	flags.Int64Var(&f.cacheTokens, "cache-tokens", 2_000_000, "the tokens that a replica can hold")
-	flags.BoolVar(&f.affinity, "affinity", true, "give each conversation an affinity key, if the trace shows them")
+	flags.IntVar(&f.cacheBlocks, "cache-blocks", 1000, "the blocks of 512 tokens that a replica caches")
+	flags.BoolVar(&f.affinity, "affinity", false, "give each conversation an affinity key, if the trace shows them")
 	_, _ = cmd.MarkFlagRequired("trace"), cmd.MarkFlagRequired("replicas") // It fails only for an unknown flag.
 	return cmd
 }
@@ -154,16 +154,16 @@ func (c *common) routing() *cobra.Command {
 func (f fleet) validate() error {
 	const most = 10_000
 	switch {
-	case f.replicas < 1 || f.replicas > most || f.lanes < 1 || f.lanes > most:
-		return fmt.Errorf("--replicas and --lanes: got %d and %d, want 1 to %d for each", f.replicas, f.lanes, most)
+	case f.replicas < 1 || f.replicas > most || f.slots < 1 || f.slots > most:
+		return fmt.Errorf("--replicas and --slots: got %d and %d, want 1 to %d for each", f.replicas, f.slots, most)
 	case f.slow < 0 || f.slow > f.replicas:
 		return fmt.Errorf("--slow: got %d, want 0 to %d, the number of replicas", f.slow, f.replicas)
 	case !(f.slowdown >= 1 && f.slowdown <= most):
 		return fmt.Errorf("--slowdown: got %v, want 1 to %d", f.slowdown, most)
 	case min(f.promptTime, f.outputTime) < 0 || max(f.promptTime, f.outputTime) > 10*time.Second:
 		return errors.New("--prompt-time and --output-time: want 0s to 10s for each")
-	case f.cacheTokens < 0:
-		return fmt.Errorf("--cache-tokens: got %d, want 0 or more", f.cacheTokens)
+	case f.cacheBlocks < 0 || f.cacheBlocks > maxTokens:
+		return fmt.Errorf("--cache-blocks: got %d, want 0 to %d", f.cacheBlocks, maxTokens)
 	}
 	return nil
 }
@@ -187,12 +187,20 @@ func (c *common) route(cmd *cobra.Command, path string, f fleet) (routed, error)
 }
 
 func (r routed) rows() []string {
+	hits := "unknown: the trace does not say which prompts are alike"
+	if r.Blocks > 0 {
+		hits = fmt.Sprintf("%d of %d blocks, which is %.1f%% of the %d in one pooled cache", r.Hits, r.Blocks, 100*float64(r.Hits)/float64(max(r.PooledHits, 1)), r.PooledHits)
+	}
+	spread := func(byReplica []int) string {
+		return fmt.Sprintf("%s; at most %.2f times the mean", strings.Trim(fmt.Sprint(byReplica), "[]"), skew(byReplica))
+	}
 	return []string{
 		fmt.Sprintf("Policy\t%s", r.Policy),
 		fmt.Sprintf("Requests\t%d, of which %d were refused", r.Requests, r.Refused),
 		fmt.Sprintf("Latency\tmean %.3f s, p50 %.3f s, p99 %.3f s", r.Mean, r.P50, r.P99),
-		fmt.Sprintf("Cache hits\t%.1f%% of prompt tokens", r.CacheHits),
-		fmt.Sprintf("By replica\t%s", strings.Trim(fmt.Sprint(r.ByReplica), "[]")),
+		"Cache hits\t" + hits,
+		"Requests by replica\t" + spread(r.RequestsByReplica),
+		"Prompt tokens by replica\t" + spread(r.TokensByReplica),
 	}
 }
 

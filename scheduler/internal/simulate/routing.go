@@ -8,20 +8,21 @@ import (
 	"time"
 
 	"github.com/nomad-caravan/caravan/internal/replica"
-	"github.com/nomad-caravan/caravan/internal/tensor"
-	"github.com/nomad-caravan/caravan/scheduler/internal/delay"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 )
 
-// fleet is the replicas that a trace is played on.
+// patience ends a request that a pipeline's filters would hold for ever.
+const patience = time.Hour
+
+// fleet is the OpenAI servers that a trace is played on.
 type fleet struct {
-	replicas, lanes int
+	replicas, slots int
 	// The first slow of them take slowdown times as long.
 	slow     int
 	slowdown float64
 	// promptTime and outputTime are for one token.
 	promptTime, outputTime time.Duration
-	cacheTokens            int64
+	cacheBlocks            int
 	// affinity says that clients name their conversations.
 	affinity bool
 }
@@ -34,44 +35,41 @@ type routed struct {
 	Mean     float64 `json:"mean_seconds"`
 	P50      float64 `json:"p50_seconds"`
 	P99      float64 `json:"p99_seconds"`
-	// CacheHits is the part of the prompts' tokens that their replicas already held.
-	CacheHits float64 `json:"cache_hit_percent"`
-	ByReplica []int   `json:"requests_by_replica"`
+	// Hits counts the leading blocks that were found in their replica's cache, and
+	// PooledHits those that would have been in one cache as large as all together.
+	Blocks     int `json:"blocks"`
+	Hits       int `json:"hits"`
+	PooledHits int `json:"pooled_hits"`
+
+	RequestsByReplica []int `json:"requests_by_replica"`
+	TokensByReplica   []int `json:"prompt_tokens_by_replica"`
 }
 
-// player is the outer loop around a live [model.Model], on a made-up clock. Each
-// request is one row, which holds its index in the trace.
+// player is the outer loop around a live [model.Model], on a made-up clock. A
+// request's ID is its index in the trace.
 type player struct {
 	fleet
 	calls []call
 	model *model.Model
 
 	start, now, wake time.Time
-	workers          map[*model.Replica]*worker
-	running          []*job // by when they end
+	index            map[*model.Replica]int
+	caches           []cache
+	pooled           cache
+	running          []job // by when they end
 	latencies        []float64
-	prompts, hits    int64
-}
-
-type worker struct {
-	*model.Replica
-	index, busyLanes, served int
-	waiting                  []replica.Batch
-	memory                   *delay.Memory
+	result           routed
 }
 
 type job struct {
-	on     *worker
-	batch  replica.Batch
-	call   call
-	cached bool
-	busy   time.Duration
-	ends   time.Time
+	request *model.Request
+	result  model.CallResult
+	ends    time.Time
 }
 
 func play(ctx context.Context, calls []call, f fleet, limits model.Limits, routing model.Routing) (routed, error) {
-	p := &player{fleet: f, calls: calls, start: time.Unix(0, 0), workers: map[*model.Replica]*worker{}}
-	p.now = p.start
+	p := &player{fleet: f, calls: calls, start: time.Unix(0, 0), index: map[*model.Replica]int{}, pooled: newCache(f.replicas * f.cacheBlocks)}
+	p.now, p.result = p.start, routed{Requests: len(calls), RequestsByReplica: make([]int, f.replicas), TokensByReplica: make([]int, f.replicas)}
 	var err error
 	if p.model, err = model.New(p.now, "simulated", limits); err != nil {
 		return routed{}, err
@@ -85,9 +83,10 @@ func play(ctx context.Context, calls []call, f fleet, limits model.Limits, routi
 		}
 		switch p.now = earliest(arrival, p.nextEnd(), p.wake); p.now {
 		case time.Time{}:
-			return p.result(), nil
+			return p.summary(), nil
 		case p.nextEnd():
-			p.finish()
+			p.model.EndCall(p.now, p.running[0].request, p.running[0].result)
+			p.running = p.running[1:]
 		case arrival:
 			p.submit(next)
 			next++
@@ -112,95 +111,67 @@ func (p *player) nextEnd() time.Time {
 	return p.running[0].ends
 }
 
+// connect has the servers join by tags, since with one scheduler there is nobody to lend slots to.
 func (p *player) connect() {
 	endpoints := make([]model.Endpoint, p.replicas)
 	for i := range endpoints {
-		endpoints[i].AllocID = strconv.Itoa(i)
-	}
-	specs := []tensor.Spec{{Name: "call", Datatype: tensor.Int32}}
-	d := replica.Description{
-		Batching: replica.Batching{Policy: replica.PolicyFIFO, MaxRows: 1},
-		Loaded:   replica.Loaded{Inputs: specs, Outputs: specs, Lanes: p.lanes},
+		endpoints[i] = model.Endpoint{AllocID: strconv.Itoa(i), Joined: true}
 	}
 	p.model.List(p.now, endpoints)
 	for i, r := range p.model.Step(p.now).Dial {
-		p.workers[r] = &worker{Replica: r, index: i, memory: delay.NewMemory(p.cacheTokens)}
+		p.index[r], p.caches = i, append(p.caches, newCache(p.cacheBlocks))
 		p.model.Connected(r)
-		p.model.Receive(p.now, r, replica.Ready{Description: d})
-		p.model.Receive(p.now, r, replica.Grant{Credits: uint32(d.Credits())})
+		p.model.Receive(p.now, r, replica.Ready{Description: replica.Description{Loaded: replica.Loaded{Slots: p.slots}}})
 	}
 	p.step()
 }
 
 func (p *player) submit(i int) {
-	input := tensor.Tensor{Name: "call", Datatype: tensor.Int32, Shape: tensor.Shape{1}, Data: tensor.Data([]int32{int32(i)})}
-	req := &model.Request{ID: strconv.Itoa(i), Deadline: p.now.Add(patience), Inputs: []tensor.Tensor{input}}
+	c := p.calls[i]
+	req := &model.Request{ID: strconv.Itoa(i), Deadline: p.now.Add(patience), Call: &model.Call{Prompt: c.text(i)}}
 	if p.affinity {
-		req.Affinity = p.calls[i].affinity()
+		req.Affinity = c.affinity()
 	}
-	_ = p.model.Submit(p.now, req) // One that is refused never gets a latency.
+	if p.model.SubmitCall(p.now, req) == nil { // One that is refused never gets a latency.
+		p.result.Blocks += len(c.blocks)
+		p.result.PooledHits += p.pooled.read(c.blocks)
+	}
 }
-
-// patience ends a request that a pipeline's filters would hold for ever.
-const patience = time.Hour
 
 func (p *player) step() {
 	actions := p.model.Step(p.now)
 	p.wake = actions.Wake
-	for _, s := range actions.Send {
-		if batch, ok := s.Message.(replica.Batch); ok {
-			w := p.workers[s.To]
-			w.waiting = append(w.waiting, batch)
-			p.startNext(w)
-		}
+	for _, slot := range actions.Begun {
+		p.begin(slot.Request, p.index[slot.On])
 	}
 	for _, req := range actions.Ended {
-		if _, err := req.Answer(); err == nil {
+		if req.Err() == nil {
 			p.latencies = append(p.latencies, p.now.Sub(req.Record().Arrived).Seconds())
 		}
 	}
 }
 
-func (p *player) startNext(w *worker) {
-	if len(w.waiting) == 0 || w.busyLanes == p.lanes {
-		return
+func (p *player) begin(req *model.Request, on int) {
+	i, _ := strconv.Atoi(req.ID) // It came from Itoa.
+	c, slowdown := p.calls[i], 1.0
+	if on < p.slow {
+		slowdown = p.slowdown
 	}
-	j := &job{on: w, batch: w.waiting[0], call: p.calls[tensor.Numbers[int32](w.waiting[0].Inputs[0].Data)[0]]}
-	w.waiting, w.busyLanes = w.waiting[1:], w.busyLanes+1
+	hits := p.caches[on].read(c.blocks)
+	p.result.Hits += hits
+	p.result.RequestsByReplica[on]++
+	p.result.TokensByReplica[on] += c.prompt
 
-	prompt, hit := int64(j.call.prompt), w.memory.Resident(j.call.blocks)
-	p.prompts, p.hits = p.prompts+prompt, p.hits+hit
-	j.cached = w.memory.Start(j.call.tokens(), j.call.blocks)
-	j.busy = time.Duration(prompt-hit)*p.promptTime + time.Duration(j.call.output)*p.outputTime
-	if w.index < p.slow {
-		j.busy = time.Duration(float64(j.busy) * p.slowdown)
-	}
-	j.ends = p.now.Add(j.busy)
-	at, _ := slices.BinarySearchFunc(p.running, j.ends.Add(1), func(other *job, t time.Time) int { return other.ends.Compare(t) })
+	reading := time.Duration(slowdown * float64(max(0, c.prompt-hits*blockTokens)) * float64(p.promptTime))
+	writing := time.Duration(slowdown * float64(c.output) * float64(p.outputTime))
+	j := job{request: req, ends: p.now.Add(reading + writing), result: model.CallResult{Fate: model.Served, Gaps: c.output, Streaming: writing}}
+	at, _ := slices.BinarySearchFunc(p.running, j.ends.Add(1), func(other job, t time.Time) int { return other.ends.Compare(t) })
 	p.running = slices.Insert(p.running, at, j)
 }
 
-func (c call) tokens() int64 { return int64(c.prompt + c.output) }
-
-func (p *player) finish() {
-	j, w := p.running[0], p.running[0].on
-	if p.running = p.running[1:]; j.cached {
-		w.memory.Finish(j.call.tokens(), j.call.blocks)
-	}
-	w.busyLanes, w.served = w.busyLanes-1, w.served+1
-	p.model.Receive(p.now, w.Replica, replica.Result{ID: j.batch.ID, Outputs: j.batch.Inputs, Busy: j.busy})
-	p.model.Receive(p.now, w.Replica, replica.Grant{Credits: 1})
-	p.startNext(w)
-}
-
-func (p *player) result() routed {
-	served := len(p.latencies)
-	r := routed{Requests: len(p.calls), Refused: len(p.calls) - served, ByReplica: make([]int, p.replicas)}
-	r.CacheHits = 100 * float64(p.hits) / float64(max(1, p.prompts))
-	for _, w := range p.workers {
-		r.ByReplica[w.index] = w.served
-	}
-	if served == 0 {
+func (p *player) summary() routed {
+	r, served := p.result, len(p.latencies)
+	if r.Refused = r.Requests - served; served == 0 {
 		return r
 	}
 	slices.Sort(p.latencies)
@@ -210,4 +181,13 @@ func (p *player) result() routed {
 		r.Mean += latency / float64(served)
 	}
 	return r
+}
+
+// skew is the most that any replica got, as a multiple of the mean.
+func skew(byReplica []int) float64 {
+	sum := 0
+	for _, n := range byReplica {
+		sum += n
+	}
+	return float64(slices.Max(byReplica)*len(byReplica)) / float64(max(sum, 1))
 }

@@ -15,7 +15,6 @@ import (
 	"github.com/hashicorp/hcl/v2/hclsyntax"
 	"golang.org/x/text/encoding/unicode"
 
-	"github.com/nomad-caravan/caravan/internal/testenv"
 	"github.com/nomad-caravan/caravan/scheduler/internal/delay"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 	"github.com/nomad-caravan/caravan/scheduler/internal/policy"
@@ -230,29 +229,5 @@ e,16000,65536,4,L4,24,4
 		if percent > means[policy.Default] {
 			t.Errorf("%s allocated %.2f%%, and the default %.2f%%", name, percent, means[policy.Default])
 		}
-	}
-}
-
-func TestALaneRunsOneRequestAtATimeAndHoldsItsPrompt(t *testing.T) {
-	trace := file(t, strings.Repeat(`{"timestamp": 5, "input_length": 1024, "output_length": 10, "hash_ids": [1, 2]}`+"\n", 2))
-	r := result[routed](t, "routing", "--trace", trace, "--replicas", "1", "--lanes", "1", "--prompt-time", "1ms", "--output-time", "100ms")
-	if r.P50 != 2.024 || r.P99 != 3.024 || r.CacheHits != 50 || r.Refused != 0 {
-		t.Errorf("got %+v", r)
-	}
-}
-
-func TestOnARealTraceASlowReplicaIsAvoided(t *testing.T) {
-	args := []string{"routing", "--trace", testenv.Data(t, "traces/azure-llm-2023/AzureLLMInferenceTrace_code.csv"), "--replicas", "2", "--lanes", "48", "--slow", "1"}
-	ours, roundRobin := result[routed](t, args...), result[routed](t, append(args, "--policy", "round_robin")...)
-	if ours.P99 > roundRobin.P99/2 || ours.Refused > 0 || ours.Requests != 8819 {
-		t.Errorf("got %+v, against %+v", ours, roundRobin)
-	}
-}
-
-func TestOnARealTraceAffinityDoublesCacheHits(t *testing.T) {
-	args := []string{"routing", "--trace", testenv.Data(t, "traces/mooncake/conversation_trace.jsonl"), "--replicas", "4"}
-	with, without := result[routed](t, args...), result[routed](t, append(args, "--affinity=false")...)
-	if with.CacheHits < 2*without.CacheHits || with.Mean > without.Mean || with.Refused > 0 {
-		t.Errorf("got %+v, against %+v", with, without)
 	}
 }

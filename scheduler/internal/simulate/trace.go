@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strconv"
 	"time"
 
 	"github.com/nomad-caravan/caravan/scheduler/internal/delay"
@@ -25,15 +24,6 @@ type call struct {
 	prompt, output int // tokens
 	// blocks is the prompt, if the trace says which prompts are alike.
 	blocks []delay.Buffer
-}
-
-// affinity names the call's conversation by its second block. The first is
-// commonly a system prompt that all of them share.
-func (c call) affinity() string {
-	if len(c.blocks) < 2 {
-		return ""
-	}
-	return strconv.FormatInt(c.blocks[1].Key, 10)
 }
 
 // readTrace takes Azure's CSV or Mooncake's JSON lines, and puts the calls in order from time 0.
@@ -133,9 +123,8 @@ func parseMooncake(line []byte) (call, error) {
 	}
 	seen := map[int64]bool{}
 	for _, hash := range fields.Hashes {
-		// A last block that is not full is not kept.
-		if !seen[hash] && (len(c.blocks)+1)*blockTokens <= c.prompt {
-			seen[hash], c.blocks = true, append(c.blocks, delay.Buffer{Key: hash, Size: blockTokens})
+		if !seen[hash] {
+			seen[hash], c.blocks = true, append(c.blocks, delay.Buffer{Key: hash, Size: 1})
 		}
 	}
 	return c, nil
