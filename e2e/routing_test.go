@@ -13,7 +13,7 @@ import (
 
 func TestRoutingOnARealCluster(t *testing.T) {
 	t.Parallel()
-	c := cluster.Start(t, cluster.Options{})
+	c := cluster.Start(t, cluster.Options{RawExec: true})
 	allocs := map[string]string{}
 	for _, name := range []string{"fast", "spare"} {
 		allocs[name] = puppetJob{name: name, model: "routed"}.run(t, c).WaitAllocs(t, "running", 1)[0].ID
@@ -37,6 +37,8 @@ func TestRoutingOnARealCluster(t *testing.T) {
 			return cluster.Want(max(served[allocs["fast"]], served[allocs["spare"]]), 6)
 		})
 	})
+
+	t.Run("schedulers divide the slots of a server that joined by tags", func(t *testing.T) { testJoinedSlots(t, c) })
 
 	t.Run("the step example routes by its own step", func(t *testing.T) {
 		dir, binary := testenv.Path(t, "examples", "step"), filepath.Join(t.TempDir(), "step")

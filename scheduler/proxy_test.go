@@ -321,3 +321,19 @@ func TestAConversationStaysWithItsServer(t *testing.T) {
 		}
 	})
 }
+
+func TestAServerThatOthersKeepBusyIsAvoided(t *testing.T) {
+	n := startNomad(t)
+	for id, page := range map[string]string{"busy": "vllm:num_requests_waiting 50", "idle": ""} {
+		n.join(t, id, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, page) }), "caravan.slots=4")
+	}
+	r := startScheduler(t, n)
+	r.awaitReplicas(t, "m", 2)
+	inARow := 0
+	eventually(t, "ten calls in a row go to the idle server", func() bool {
+		if inARow++; r.do(t.Context(), http.MethodPost, chatPath, chatBody("hi")).header.Get(api.HeaderReplica) != "idle" {
+			inARow = 0
+		}
+		return inARow == 10
+	})
+}

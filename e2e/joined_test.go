@@ -1,0 +1,98 @@
+package e2e
+
+import (
+	"context"
+	"encoding/json"
+	"io"
+	"net"
+	"net/http"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+
+	"github.com/nomad-caravan/caravan/e2e/internal/cluster"
+	"github.com/nomad-caravan/caravan/internal/agent"
+)
+
+// The task only keeps the service listed. The test itself answers on its port.
+const joinedJob = `
+job "joined" {
+  group "g" {
+    network {
+      port "infer" {}
+    }
+    service {
+      name     = "joined"
+      port     = "infer"
+      provider = "nomad"
+      tags     = ["caravan.openai", "caravan.slots=3"]
+    }
+    task "t" {
+      driver = "raw_exec"
+      config {
+        command = "/bin/sleep"
+        args    = ["600"]
+      }
+    }
+  }
+}`
+
+// testJoinedSlots has schedulers divide the slots of a server that never answers a call.
+func testJoinedSlots(t *testing.T, c *cluster.Cluster) {
+	alloc := c.RunJob(t, joinedJob).WaitAllocs(t, "running", 1)[0]
+	port := alloc.AllocatedResources.Shared.Ports[0].Value
+	listener, err := net.Listen("tcp", agent.Loopback(port))
+	if err != nil {
+		t.Fatal(err)
+	}
+	server := http.Server{Handler: http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+		if _, _ = io.Copy(io.Discard, r.Body); r.Method == http.MethodPost {
+			<-r.Context().Done()
+		}
+	})}
+	go func() { _ = server.Serve(listener) }()
+	defer server.Close()
+
+	a, b := c.StartScheduler(t), c.StartScheduler(t)
+	cluster.Wait(t, "two schedulers run 3 calls between them", func() error { return wantRunning(t, 3, a, b) })
+	b.Stop(syscall.SIGTERM)
+	cluster.Wait(t, "the one that is left runs 3", func() error { return wantRunning(t, 3, a) })
+}
+
+// wantRunning sends each scheduler more calls than there are slots, and counts those that got one.
+func wantRunning(t *testing.T, want int, schedulers ...*cluster.Scheduler) error {
+	const calls = 4
+	running := 0
+	for _, s := range schedulers {
+		s.WaitReady(t, "joined")
+		await := func(count int) (queue struct{ Running, Waiting int }) {
+			cluster.Wait(t, "the calls are counted", func() error {
+				var status struct {
+					Models []struct{ Queue json.RawMessage }
+				}
+				if err := json.Unmarshal([]byte(cluster.Output(t, s.Caravan(t, "status", "joined", "--json"))), &status); err != nil {
+					return err
+				}
+				_ = json.Unmarshal(status.Models[0].Queue, &queue)
+				return cluster.Want(queue.Running+queue.Waiting, count)
+			})
+			return queue
+		}
+		ctx, hangUp := context.WithCancel(t.Context())
+		var clients sync.WaitGroup
+		for range calls {
+			clients.Go(func() {
+				req, _ := http.NewRequestWithContext(ctx, http.MethodPost, s.URL+"/v1/completions", strings.NewReader(`{"model":"joined"}`))
+				if resp, err := http.DefaultClient.Do(req); err == nil {
+					resp.Body.Close()
+				}
+			})
+		}
+		running += await(calls).Running
+		hangUp()
+		clients.Wait()
+		await(0)
+	}
+	return cluster.Want(running, want)
+}
