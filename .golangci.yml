@@ -14,7 +14,7 @@ linters:
     - usetesting
   settings:
     misspell:
-      ignore-rules: [cancelled, cancelling]
+      ignore-rules: [cancelled, cancelling, mosquitto]
     nolintlint:
       require-explanation: true
       require-specific: true

@@ -80,7 +80,7 @@ func New(c Config) *Placer {
 // heard after each turn, the first of which has told the dispatcher of the templates.
 func (p *Placer) Run(ctx context.Context, heard func()) {
 	defer p.running.Wait()
-	defer p.leave(ctx)
+	defer func() { _ = p.leave(ctx) }() // The lock and the demand expire if they are left behind.
 	p.running.Go(func() { p.pollCards(ctx) })
 	p.running.Go(func() { p.countPeers(ctx) })
 	ticker := time.NewTicker(tick)

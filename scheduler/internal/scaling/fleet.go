@@ -107,7 +107,7 @@ func (p *Planner) newFleet(t *template.Template) *fleet {
 }
 
 func (f *fleet) begin(t *template.Template) {
-	if t.Index != f.Index && !(t.ByNomad && f.ByNomad) { // Scaling changes the index too.
+	if t.Index != f.Index && (!t.ByNomad || !f.ByNomad) { // Scaling changes the index too.
 		f.rollFailure, f.startFailure, f.pause, f.startAfter, f.probed, f.search = "", "", 0, time.Time{}, time.Time{}, search{}
 		clear(f.refusals)
 	}

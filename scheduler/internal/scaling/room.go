@@ -88,7 +88,7 @@ func (f *fleet) take(replaced *member) bool {
 		if len(victims) == 0 || !enough(victims) {
 			continue
 		}
-		for i := len(victims) - 1; i >= 0; i-- {
+		for i := range slices.Backward(victims) {
 			if fewer := slices.Delete(slices.Clone(victims), i, i+1); enough(fewer) {
 				victims = fewer
 			}

@@ -96,10 +96,11 @@ func hideTwins(nodes []place.Node) map[int]int {
 	next, last := map[int]int{}, map[string]int{}
 	for i := range nodes {
 		n := &nodes[i]
-		key := fmt.Sprint(n.CPU, n.Memory)
+		traits := fmt.Append(nil, n.CPU, n.Memory)
 		for _, card := range n.Cards {
-			key += fmt.Sprintf(" %q %d %d", card.Model, card.Size, card.Offer)
+			traits = fmt.Appendf(traits, " %q %d %d", card.Model, card.Size, card.Offer)
 		}
+		key := string(traits)
 		if before, ok := last[key]; ok {
 			next[before], n.Excluded = i, "an earlier node is the same"
 		}

@@ -30,15 +30,16 @@ func openB(tb testing.TB, list string) (cluster, []place.Demand) {
 	return c, pods
 }
 
-// mean is the percentage allocated at a demand of 130%, over that many seeds from 42.
-func mean(t *testing.T, c cluster, pods []place.Demand, name string, seeds int) (percent float64) {
+// mean is the percentage allocated at a demand of 130%, over the seeds 42 to 51.
+func mean(t *testing.T, c cluster, pods []place.Demand, name string) (percent float64) {
 	t.Helper()
+	const seeds = 10
 	for seed := range uint64(seeds) {
 		result, err := experiment{pipeline: policy.Builtin().Placement[name], demand: 1.3, seed: 42 + seed}.fill(t.Context(), c, pods)
 		if err != nil {
 			t.Fatal(err)
 		}
-		percent += result.Allocated / float64(seeds)
+		percent += result.Allocated / seeds
 	}
 	t.Logf("%s: %.2f", name, percent)
 	return percent
@@ -52,7 +53,7 @@ func TestPublishedFiguresAreReproduced(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			c, pods := openB(t, "default")
-			if got := mean(t, c, pods, name, 10); math.Abs(got-published) > 0.3 {
+			if got := mean(t, c, pods, name); math.Abs(got-published) > 0.3 {
 				t.Errorf("got %.2f, want %.2f within 0.3", got, published)
 			}
 		})
@@ -66,7 +67,7 @@ func TestPublishedFGDIsBeatenOnEveryList(t *testing.T) {
 		t.Run(list, func(t *testing.T) {
 			t.Parallel()
 			c, pods := openB(t, list)
-			if got := mean(t, c, pods, policy.Default, 10); got < bar {
+			if got := mean(t, c, pods, policy.Default); got < bar {
 				t.Errorf("got %.2f, want at least %.2f", got, bar)
 			}
 		})
@@ -90,7 +91,7 @@ func TestPublishedListsAreNotAllThatTheDefaultIsGoodAt(t *testing.T) {
 			for i := range pods {
 				change(&pods[i], random)
 			}
-			if ours, fgd := mean(t, c, pods, policy.Default, 10), mean(t, c, pods, "fgd", 10); ours < fgd {
+			if ours, fgd := mean(t, c, pods, policy.Default), mean(t, c, pods, "fgd"); ours < fgd {
 				t.Errorf("got %.2f, under FGD's %.2f", ours, fgd)
 			}
 		})

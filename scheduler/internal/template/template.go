@@ -71,7 +71,7 @@ func Find(job *nomad.Job) (found []*Template) {
 		maps.Copy(meta, group.Meta)
 		if maps.DeleteFunc(meta, func(key, _ string) bool { return !isSetting(key) }); len(meta) > 0 {
 			t := read(job, group)
-			t.Err = cmp.Or(t.Settings.read(meta), t.Err, t.checkPlaceable())
+			t.Err = cmp.Or(t.read(meta), t.Err, t.checkPlaceable())
 			found = append(found, t)
 		}
 	}
