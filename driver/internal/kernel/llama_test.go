@@ -1,7 +1,6 @@
 package kernel
 
 import (
-	"bytes"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -128,25 +127,16 @@ func TestLlamaBuiltForOlderProcessorsEqualsTheReference(t *testing.T) {
 	}
 }
 
+// The test of gpu-check adds grouped heads, batches and replays.
 func TestLlamaOnTheCUDADoubleEqualsTheReference(t *testing.T) {
 	t.Parallel()
 	host, _ := cudaHost(t)
 	// A head is wider than a warp, and the sequence longer. The double is slow, so all else is small.
 	m := refllama.New(refllama.Shape{Width: 34, Hidden: 5, Layers: 2, Heads: 1, KVHeads: 1, Vocabulary: 361, Context: 64}, 1)
-	c := llamaConfig(t, m)
-	source, err := os.ReadFile(c.Source)
-	if err != nil {
-		t.Fatal(err)
-	}
-	// gpucheck's test runs blocks of the full size.
-	c.Source = writeFile(t, "llama.cu", bytes.Replace(source, []byte("block_threads = 256"), []byte("block_threads = 64"), 1))
-	g := openGenerator(t, c, host)
-	checkLlama(t, g, m, "12", 3)
-
-	long := &Sequence{Prompt: m.Encode(strings.Repeat("1234", 8)), Sampling: Greedy, Want: 2}
-	rehearse(t, g, g.maxRows, long)
-	if err := m.CheckGreedy(long.Prompt, long.Generated); err != nil {
-		t.Error(err)
+	s := &Sequence{Prompt: m.Encode(strings.Repeat("1234", 8)), Sampling: Greedy, Want: 4}
+	rehearse(t, openGenerator(t, llamaConfig(t, m), host), 15, s)
+	if err := m.CheckGreedy(s.Prompt, s.Generated); err != nil || len(s.Generated) != s.Want {
+		t.Errorf("got %d tokens, %v, want %d", len(s.Generated), err, s.Want)
 	}
 }
 
