@@ -216,3 +216,19 @@ func TestAReplicaDescribesItsCacheAndItsTokenizer(t *testing.T) {
 		t.Errorf("two tokenizers are both %q", got.Tokenizer)
 	}
 }
+
+func TestACacheTakesItsMemoryAtTheStart(t *testing.T) {
+	c := tableConfig(t, allowing(nil))
+	c.Source = writeFile(t, "probe.cu", []byte(`#include <caravan/generate.h>
+#include <sys/mman.h>
+#include <unistd.h>
+constexpr int bytes = 8 << 20;
+void run(const caravan::Step& step) {
+  unsigned char present = 0;
+  mincore((void*)(uintptr_t(step.scratch<char>() + bytes - 1) & -getpagesize()), 1, &present);
+  step.fail(present & 1 ? "its last page is taken" : "its last page is only promised");
+}
+CARAVAN_KERNEL(run, .scratch = bytes);`))
+	_, err := sampleAt(openGenerator(t, c, cpuHost()), 0, 0, Greedy)
+	wantError(t, err, "is taken")
+}
