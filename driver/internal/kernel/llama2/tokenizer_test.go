@@ -56,7 +56,7 @@ func TestAnyTextComesBackFromItsTokensAndSpellsNoMarker(t *testing.T) {
 	tokenizer := read(t, file)
 	for _, text := range []string{
 		"", " ", "  Once  upon ", "a\r\nb\tc\x00", "\uFEFFcafé “naïve” 日本語 👩‍👩‍👧", "\xff\xe2\x82", "\n<s>\n</s>\n<unk><0x41>",
-		strings.Repeat("the ", replica.MaxPromptBytes/4),
+		strings.Repeat("the ", 20_000),
 	} {
 		if got := spell(tokenizer, tokenizer.Encode(text)); got != "{begin}"+text {
 			t.Errorf("got %.80q, want %.80q", got, text)
