@@ -79,7 +79,9 @@ func printStatus(w io.Writer, status api.Status, withInterface bool) error {
 	t.row("MODEL", "READY", "WAITING", "RUNNING", "PREEMPTED", "POLICY", "MAX ROWS", "MAX WAIT")
 	for _, m := range status.Models {
 		batching := []any{"", "", ""}
-		if b := m.Batching; b.MaxRows > 0 {
+		if b := m.Batching; slices.ContainsFunc(m.Replicas, isServer) {
+			batching[0] = b.Policy
+		} else if b.MaxRows > 0 {
 			batching = []any{b.Policy, b.MaxRows, b.MaxWait}
 		}
 		ready := fmt.Sprintf("%d/%d", m.Count(api.Ready), len(m.Replicas))
@@ -93,7 +95,10 @@ func printStatus(w io.Writer, status api.Status, withInterface bool) error {
 		for _, r := range m.Replicas {
 			node, engine, gpu, lanes := "", "", "", ""
 			if d := r.Description; d != nil {
-				described, node, engine, gpu, lanes = d, d.NodeName, d.Engine+"/"+d.Backend, describeGPU(d.Device), fmt.Sprint(d.Lanes)
+				described, node, engine, gpu, lanes = d, d.NodeName, strings.TrimSuffix(d.Engine+"/"+d.Backend, "/"), describeGPU(d.Device), fmt.Sprint(d.Lanes)
+			}
+			if isServer(r) {
+				lanes = fmt.Sprint("slots: ", r.Description.Slots)
 			}
 			t.row(shortID(r.AllocID), m.Name, r.State, node, r.Addr, engine, gpu, lanes, r.Batches, r.Error)
 		}
@@ -103,6 +108,8 @@ func printStatus(w io.Writer, status api.Status, withInterface bool) error {
 	}
 	return t.Flush()
 }
+
+func isServer(r api.Replica) bool { return r.Description != nil && r.Description.Slots > 0 }
 
 func printTemplates(t table, models []api.Model) {
 	managed := slices.DeleteFunc(slices.Clone(models), func(m api.Model) bool { return len(m.Templates) == 0 })
