@@ -13,7 +13,7 @@ import (
 
 func TestACallAndItsReplyPassUnchanged(t *testing.T) {
 	eachKind(t, 1, 1, func(t *testing.T, r *rig, s *chatServers) {
-		const sent = ` { "seed":12345678901234567890, "model" : "m%s", "unheard_of":{"model":1.50},"prompt":"\ud83d <é>" }`
+		const sent = ` { "seed":12345678901234567890, "model" : "m%s", "stop":null,"max_tokens":-1,"unheard_of":{"model":1.50},"prompt":"\ud83d <é>" }`
 		const answer = `{"x": 1.0, "usage": {"prompt_tokens":7,"completion_tokens":3,"prompt_tokens_details":{"cached_tokens":5}}}`
 		for _, path := range []string{"/v1/completions", chatPath, "/v1/embeddings"} {
 			done := make(chan reply, 1)
@@ -223,6 +223,8 @@ func TestBadInputGetsAnErrorInOpenAIsForm(t *testing.T) {
 		for body, want := range map[string]string{
 			"": "JSON object", "[]": "JSON object", `{"model":"m",`: "JSON object", `{"model":"m"}{}`: "more follows",
 			`{}`: "model: got none", `{"model":7}`: "want a string", `{"model":"m","stream":"yes"}`: "want true or false",
+			`{"model":"m","max_tokens":"9"}`: `max_tokens: got "9"`, `{"model":"m","temperature":-1}`: "temperature: got -1",
+			`{"model":"m","top_p":1.5}`: "from 0 to 1", `{"model":"m","tools":3,"n":0}`: "tools: got 3, want a list",
 		} {
 			post(body).wantOpenAIError(t, http.StatusBadRequest, want)
 		}
@@ -293,6 +295,8 @@ func TestAServerThatJoinsIsUsedOnlyWhileItAnswers(t *testing.T) {
 	for _, why := range []string{`caravan.slots: got \"many\"`, "503 Service Unavailable"} {
 		eventually(t, "the status says "+why, func() bool { return r.contains(t, "/api/v1/status", why) })
 	}
+	status, _ := r.caravan(t, "status")
+	wantText(t, status, "slots: 1")
 	web.Close()
 	c := r.chat(t, "a", chatBody("hi"))
 	r.awaitReplicas(t, "m", 0)

@@ -38,6 +38,9 @@ type relay struct {
 // proxy passes a call on to a server. A reply that is not a stream is sent once its
 // slot is free, so it can be tried again until its last byte, and waits for no client.
 func (g *gateway) proxy(ctx context.Context, c *openAICall) error {
+	if c.in.Mistake != nil {
+		return c.in.Mistake
+	}
 	header := c.r.Header
 	header.Del("Content-Encoding") // The body has been inflated,
 	header.Del("Accept-Encoding")  // and the reply must be read.
@@ -114,7 +117,7 @@ func (r *relay) refused(server dispatch.Server, resp *http.Response, body []byte
 	switch status := resp.StatusCode; {
 	case status == http.StatusServiceUnavailable:
 		return model.CallResult{Fate: model.Refused, Err: api.Errorf(api.Unavailable, "replica %s refused the request: %.1000s", server.Name, message)}
-	case status >= http.StatusInternalServerError:
+	case status >= http.StatusInternalServerError && status != http.StatusNotImplemented: // That is llama.cpp without embeddings.
 		outcome, result.Fate = api.Failed, model.Failed
 	case status == http.StatusTooManyRequests:
 		outcome = api.QueueFull

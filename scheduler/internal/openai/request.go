@@ -5,6 +5,7 @@ package openai
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -32,6 +33,8 @@ type Request struct {
 	Stream bool
 	// Prompt is the JSON of "prompt", or of a chat's "messages". Each is nil if it is absent.
 	Prompt, Tools []byte
+	// Mistake, unless nil, is a [*ParamError] for a parameter that no server should be sent.
+	Mistake error
 
 	modelFrom, modelTo int // in Body
 }
@@ -41,7 +44,8 @@ func ParseRequest(route Route, body []byte) (Request, error) {
 	r := Request{Body: bytes.TrimPrefix(body, []byte("\uFEFF"))}
 	var model, stream jsontext.Value
 	err := eachMember(r.Body, func(name []byte, from, to int) {
-		switch value := r.Body[from:to]; {
+		value := r.Body[from:to]
+		switch r.Mistake = cmp.Or(r.Mistake, checkParam(name, value)); {
 		case string(name) == "model":
 			model, r.modelFrom, r.modelTo = value, from, to
 		case string(name) == "stream":
