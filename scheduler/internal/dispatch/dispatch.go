@@ -73,10 +73,10 @@ func New(c Config) *Dispatcher {
 // Close fails the requests that are left, and hangs up on every replica.
 func (d *Dispatcher) Close() {
 	d.mu.Lock()
-	d.stop()
 	for _, m := range d.models {
 		m.close()
 	}
+	d.stop() // Any sooner, and a request could fail as if its replica had.
 	clear(d.models)
 	d.mu.Unlock()
 	d.running.Wait()
