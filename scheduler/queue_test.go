@@ -3,6 +3,7 @@ package scheduler
 import (
 	"context"
 	"fmt"
+	"net/http"
 	"os"
 	"regexp"
 	"slices"
@@ -160,8 +161,12 @@ func TestTheManualListsExactlyTheMetricsThatAreServed(t *testing.T) {
 		}
 		return slices.Sorted(slices.Values(all))
 	}
-	r := startModel(t, echoing(tensor.Int32, 1), echo)
-	r.post(t, rows(1)).wantRows(t, 1)
+	n := startNomad(t)
+	n.list("echo", startWorker(t, echoing(tensor.Int32, 1), echo))
+	n.join(t, "a", http.HandlerFunc(sayBack), "caravan.slots=1")
+	r := startScheduler(t, n)
+	r.do(t.Context(), http.MethodPost, "/v2/models/echo/infer", rows(1)).wantRows(t, 1)
+	r.do(t.Context(), http.MethodPost, chatPath, chatBody("hi")).want(t, http.StatusOK)
 	served, listed := names(`# TYPE (caravan_\w+)`, r.get(t, "/metrics").body), names("\\| `(caravan_\\w+)` \\|", string(page))
 	if len(served) == 0 || !slices.Equal(served, listed) {
 		t.Errorf("served %v, listed %v", served, listed)
