@@ -49,7 +49,6 @@ func newChatServers(tb testing.TB) *chatServers {
 func (s *chatServers) handler(name func() string) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		if r.Method == http.MethodGet {
-			w.Header().Set("Connection", "close") // Or a call that is dropped at once would seem to have met a stale connection.
 			return
 		}
 		body, _ := io.ReadAll(r.Body)

@@ -18,10 +18,11 @@ func TestACallAndItsReplyPassUnchanged(t *testing.T) {
 		for _, path := range []string{"/v1/completions", chatPath, "/v1/embeddings"} {
 			done := make(chan reply, 1)
 			go func() {
-				done <- r.do(t.Context(), http.MethodPost, path+"?v=1", "\uFEFF"+fmt.Sprintf(sent, "@default"), "Authorization", "Bearer key", "Accept-Encoding", "gzip")
+				done <- r.do(t.Context(), http.MethodPost, path+"?v=1", "\uFEFF"+fmt.Sprintf(sent, "@default"), "Authorization", "Bearer key", "Accept-Encoding", "gzip",
+					"Connection", "Upgrade, HTTP2-Settings", "Upgrade", "h2c", "HTTP2-Settings", "AAEAAEAA") // As Java's client does.
 			}()
 			u := s.next(t)
-			if h := u.Header; u.body != fmt.Sprintf(sent, "") || u.RequestURI != path+"?v=1" || h.Get("Authorization") != "Bearer key" || h.Get("Accept-Encoding") != "" {
+			if h := u.Header; u.body != fmt.Sprintf(sent, "") || u.RequestURI != path+"?v=1" || h.Get("Authorization") != "Bearer key" || h.Get("Accept-Encoding")+h.Get("Upgrade")+h.Get("HTTP2-Settings") != "" {
 				t.Errorf("the server got %s %v %s", u.RequestURI, h, u.body)
 			}
 			u.w.Header().Set("X-Engine", "fast")
@@ -154,6 +155,21 @@ func TestACallThatKillsServersGetsTwo(t *testing.T) {
 		s.next(t).drop()
 		s.next(t).drop()
 		c.rest().wantOpenAIError(t, http.StatusBadGateway, "failed before it had answered")
+	})
+}
+
+func TestACallLostOnAKeptConnectionCountsAsATry(t *testing.T) {
+	eachKind(t, 1, 1, func(t *testing.T, r *rig, s *chatServers) {
+		first := r.chat(t, "first", chatBody("hi"))
+		s.next(t).answer(http.StatusOK, "")
+		first.rest()
+		c := r.chat(t, "a", chatBody("poison"))
+		s.next(t).drop()
+		s.next(t).drop()
+		if record := r.awaitOutcome(t, "a", api.Failed); record.Retries != 1 || len(s.calls) > 0 {
+			t.Errorf("got %d retries and %d more calls, want 1 and none", record.Retries, len(s.calls))
+		}
+		c.rest().wantOpenAIError(t, http.StatusBadGateway)
 	})
 }
 

@@ -3,24 +3,34 @@ package dispatch
 import (
 	"context"
 	"net"
+	"net/http"
 	"time"
 
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
-	"github.com/nomad-caravan/caravan/scheduler/internal/hop"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 )
 
-// callDialer gives up on a node that is gone within seconds, even in the middle of a call.
-var callDialer = net.Dialer{
-	Timeout:         dialTimeout,
-	KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 5 * time.Second, Interval: 2 * time.Second, Count: 4},
+// newTransport makes the one for a server's calls and pages.
+func newTransport() *http.Transport {
+	// It gives up on a node that is gone within seconds, even in the middle of a call.
+	dialer := net.Dialer{
+		Timeout:         dialTimeout,
+		KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 5 * time.Second, Interval: 2 * time.Second, Count: 4},
+	}
+	return &http.Transport{
+		DialContext: dialer.DialContext, DisableCompression: true, MaxIdleConnsPerHost: maxSlots,
+		// vLLM and llama-server close theirs after 5 seconds, and a call that met that would be lost.
+		IdleConnTimeout: 2 * time.Second,
+	}
 }
 
 // Server is where a call has been given a slot.
 type Server struct {
 	// Name is the allocation's ID, or the address if that is unknown.
-	Name   string
-	Client *hop.Client
+	Name string
+	// URL has no path.
+	URL       string
+	Transport http.RoundTripper
 	// Model is the name that the server knows, which has no namespace.
 	Model string
 	link  *link
@@ -37,7 +47,7 @@ func (m *Model) Call(ctx context.Context, req *model.Request, try func(context.C
 	req.Call.Begin = func(r *model.Replica) {
 		l := m.links[r]
 		l.called.Store(true)
-		slots <- Server{Name: r.Name(), Client: &l.client, Model: m.key.name, link: l}
+		slots <- Server{Name: r.Name(), URL: l.url, Transport: l.transport, Model: m.key.name, link: l}
 	}
 	submit := func(now time.Time) {
 		m.wakeLocked()

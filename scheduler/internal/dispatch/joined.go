@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/nomad-caravan/caravan/internal/replica"
-	"github.com/nomad-caravan/caravan/scheduler/internal/hop"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 )
 
@@ -81,7 +80,11 @@ func (l *link) check(ctx context.Context) error {
 func (l *link) get(ctx context.Context, path string) (status int, page []byte, err error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, probeTimeout, errBusy)
 	defer cancel()
-	resp, err := l.client.Do(ctx, hop.Request{Method: http.MethodGet, Target: path})
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, l.url+path, nil)
+	if err != nil {
+		return 0, nil, err
+	}
+	resp, err := l.transport.RoundTrip(req)
 	if err != nil {
 		return 0, nil, err
 	}

@@ -3,6 +3,7 @@ package dispatch
 import (
 	"context"
 	"fmt"
+	"net/http"
 	"sync/atomic"
 	"time"
 
@@ -10,7 +11,6 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/nomad-caravan/caravan/internal/replica"
-	"github.com/nomad-caravan/caravan/scheduler/internal/hop"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 )
 
@@ -31,10 +31,11 @@ type link struct {
 	// hangUp ends the present connection, if there is one.
 	hangUp func()
 
-	// client makes a server's calls, and called says that it has since the last look.
-	client hop.Client
-	called atomic.Bool
-	doubts chan struct{}
+	// A server's calls go to url, and called says that one has since the last look.
+	url       string
+	transport *http.Transport
+	called    atomic.Bool
+	doubts    chan struct{}
 
 	log      hclog.Logger
 	wasReady bool // on this connection
@@ -43,7 +44,7 @@ type link struct {
 func (m *Model) startLink(r *model.Replica) *link {
 	ctx, stop := context.WithCancel(m.d.ctx)
 	l := &link{
-		stop: stop, hangUp: func() {}, client: hop.Client{Addr: r.Addr, Dialer: callDialer}, doubts: make(chan struct{}, 1),
+		stop: stop, hangUp: func() {}, url: "http://" + r.Addr, transport: newTransport(), doubts: make(chan struct{}, 1),
 		log: m.d.config.Log.With("model", m.name, "addr", r.Addr, "alloc", r.AllocID),
 	}
 	m.d.running.Go(func() { m.keepLinked(ctx, l, r) })
@@ -51,7 +52,7 @@ func (m *Model) startLink(r *model.Replica) *link {
 }
 
 func (m *Model) keepLinked(ctx context.Context, l *link, r *model.Replica) {
-	defer l.client.Close()
+	defer l.transport.CloseIdleConnections()
 	converse := m.converse
 	if r.Joined {
 		converse = m.probe

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net"
 	"net/http"
 	"strconv"
@@ -17,7 +18,6 @@ import (
 
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/dispatch"
-	"github.com/nomad-caravan/caravan/scheduler/internal/hop"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 	"github.com/nomad-caravan/caravan/scheduler/internal/openai"
 	"github.com/nomad-caravan/caravan/scheduler/internal/prefix"
@@ -29,7 +29,9 @@ const maxReplyBytes = 256 << 20
 // relay is a call on its way through a server.
 type relay struct {
 	*openAICall
-	stall time.Duration
+	// header is the server's copy of the request's.
+	header http.Header
+	stall  time.Duration
 	// reply, unless nil, has come whole and is yet to be sent, with that body.
 	reply *http.Response
 	body  []byte
@@ -41,14 +43,15 @@ func (g *gateway) proxy(ctx context.Context, c *openAICall) error {
 	if c.in.Mistake != nil {
 		return c.in.Mistake
 	}
-	header := c.r.Header
+	header := c.r.Header.Clone()
+	dropHopHeaders(header)
 	header.Del("Content-Encoding") // The body has been inflated,
 	header.Del("Accept-Encoding")  // and the reply must be read.
 	header.Set("Content-Type", "application/json")
 	header.Set(api.HeaderRequestID, c.request.ID)
 	c.request.Call = &model.Call{Prompt: prefix.NewPrompt(c.in.Tools, c.in.Prompt)}
 
-	r := &relay{openAICall: c, stall: g.StallTimeout}
+	r := &relay{openAICall: c, header: header, stall: g.StallTimeout}
 	err := c.model.Call(ctx, &c.request, r.try)
 	if r.reply != nil {
 		r.copyHeader(r.reply)
@@ -63,7 +66,13 @@ func (g *gateway) proxy(ctx context.Context, c *openAICall) error {
 func (r *relay) try(ctx context.Context, server dispatch.Server) model.CallResult {
 	r.progress()
 	r.w.Header().Set(api.HeaderReplica, server.Name)
-	resp, err := server.Client.Do(ctx, hop.Request{Method: http.MethodPost, Target: r.r.URL.RequestURI(), Header: r.r.Header, Body: r.in.BodyFor(server.Model)})
+	req, err := http.NewRequestWithContext(ctx, http.MethodPost, server.URL+r.r.URL.RequestURI(), bytes.NewReader(r.in.BodyFor(server.Model)))
+	if err != nil {
+		return model.CallResult{Err: malformed(err)}
+	}
+	// A server may close a stream's connection unannounced, just as the next call takes it.
+	req.Header, req.Close = r.header, r.in.Stream
+	resp, err := server.Transport.RoundTrip(req)
 	if op, ok := errors.AsType[*net.OpError](err); ok && op.Op == "dial" {
 		return model.CallResult{Fate: model.Refused, Err: fmt.Errorf("replica %s cannot be reached: %w", server.Name, err)}
 	}
@@ -89,7 +98,25 @@ func (r *relay) broken(server dispatch.Server, err error) model.CallResult {
 func (r *relay) copyHeader(from *http.Response) {
 	from.Header.Del(api.HeaderRequestID)
 	from.Header.Del(api.HeaderReplica)
-	hop.CopyHeader(r.w.Header(), from)
+	dropHopHeaders(from.Header)
+	maps.Copy(r.w.Header(), from.Header)
+}
+
+// hopHeaders describe a connection, or how a body is framed on it.
+var hopHeaders = []string{
+	"Connection", "Content-Length", "Expect", "Keep-Alive", "Proxy-Authenticate", "Proxy-Authorization",
+	"Proxy-Connection", "Te", "Trailer", "Transfer-Encoding", "Upgrade",
+}
+
+func dropHopHeaders(header http.Header) {
+	for _, names := range header["Connection"] {
+		for name := range strings.SplitSeq(names, ",") {
+			header.Del(strings.TrimSpace(name))
+		}
+	}
+	for _, name := range hopHeaders {
+		delete(header, name)
+	}
 }
 
 func (r *relay) collect(server dispatch.Server, resp *http.Response) model.CallResult {
