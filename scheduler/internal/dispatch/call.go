@@ -47,7 +47,7 @@ func (m *Model) Call(ctx context.Context, req *model.Request, try func(context.C
 	req.Call.Begin = func(r *model.Replica) {
 		l := m.links[r]
 		l.called.Store(true)
-		slots <- Server{Name: r.Name(), URL: l.url, Transport: l.transport, Model: m.key.name, link: l}
+		slots <- Server{Name: r.ID(), URL: l.url, Transport: l.transport, Model: m.key.name, link: l}
 	}
 	submit := func(now time.Time) {
 		m.wakeLocked()

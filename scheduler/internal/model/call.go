@@ -84,7 +84,7 @@ func (m *Model) begin(req *Request, r *Replica) {
 		r.credits--
 		m.send(r, replica.Begin{})
 	}
-	req.flying, req.on, req.record.Replica = 1, r, r.Name()
+	req.flying, req.on, req.record.Replica = 1, r, r.ID()
 	m.actions.Begun = append(m.actions.Begun, Slot{Request: req, On: r})
 }
 

@@ -38,7 +38,7 @@ func (m *Model) rank(req *Request, candidates []pipeline.Candidate) bool {
 		return false
 	}
 	for i, c := range candidates {
-		r := (*Replica)(c.(*candidate))
+		r := c.(*Replica)
 		r.filtered = m.decision.Candidates[i].RemovedBy != ""
 		r.passed = r.filtered
 	}
@@ -49,7 +49,7 @@ func (m *Model) rank(req *Request, candidates []pipeline.Candidate) bool {
 // nil. It asks as few as it can whether they are willing, since that is dear.
 func (m *Model) best(candidates []pipeline.Candidate, open, willing func(*Replica) bool) *Replica {
 	if i, found := m.decision.Best(); found {
-		if r := (*Replica)(candidates[i].(*candidate)); open(r) && willing(r) {
+		if r := candidates[i].(*Replica); open(r) && willing(r) {
 			return r
 		}
 	}
@@ -57,7 +57,7 @@ func (m *Model) best(candidates []pipeline.Candidate, open, willing func(*Replic
 		var best *Replica
 		top := math.Inf(-1)
 		for i, c := range candidates {
-			if r, score := (*Replica)(c.(*candidate)), m.decision.Candidates[i].Score; score > top && !r.passed && open(r) {
+			if r, score := c.(*Replica), m.decision.Candidates[i].Score; score > top && !r.passed && open(r) {
 				best, top = r, score
 			}
 		}
@@ -75,7 +75,7 @@ func (m *Model) publish(req *Request, chosen *Replica) {
 		return
 	}
 	if m.decision.RequestID, req.held = req.ID, chosen == nil; chosen != nil {
-		m.decision.Chosen = (*candidate)(chosen).ID()
+		m.decision.Chosen = chosen.ID()
 	}
 	m.routing.Monitor(&m.decision)
 }

@@ -40,13 +40,14 @@ func (m *Model) Cards(byUUID map[string]Card) {
 // history is how a replica has served its last few batches. Unlike its pace, it
 // is timed from here, so it includes the network and other schedulers' batches.
 type history struct {
-	latencies, rates [historySamples]float64
-	samples          int
-	latency, rate    float64 // the medians
-	staleAt          time.Time
+	samples       int
+	latency, rate float64 // the medians
+	staleAt       time.Time
 
 	busy   float64 // as of busyAt
 	busyAt time.Time
+
+	latencies, rates [historySamples]float64
 }
 
 func (h *history) add(now time.Time, f *flight, busy time.Duration, lanes int) {
@@ -79,20 +80,23 @@ func (h *history) known(now time.Time) bool {
 
 func (h *history) busyPart(now time.Time) float64 { return min(1, h.busy*fade(now.Sub(h.busyAt))) }
 
-func fade(d time.Duration) float64 { return math.Exp(-d.Seconds() / busyMemory.Seconds()) }
-
-// candidate is a replica as a pipeline sees it.
-type candidate Replica
-
-func (c *candidate) ID() string {
-	if id := (*Replica)(c).allocID(); id != "" {
-		return id
-	}
-	return c.Addr
+// fade is within 0.02 of e^(-d/busyMemory), and several times quicker to work out.
+func fade(d time.Duration) float64 {
+	x := float64(d) * (1 / float64(busyMemory))
+	return 1 / (1 + x*(1+x*(1./2+x*(1./6+x*(1./24)))))
 }
 
-func (c *candidate) Label(key string) string {
-	switch d := c.description; {
+// ID is the replica's allocation, or its address if that is unknown.
+func (r *Replica) ID() string {
+	if id := r.allocID(); id != "" {
+		return id
+	}
+	return r.Addr
+}
+
+// Label implements [pipeline.Candidate].
+func (r *Replica) Label(key string) string {
+	switch d := r.description; {
 	case key == "node":
 		return d.NodeName
 	case key == "job":
@@ -105,47 +109,48 @@ func (c *candidate) Label(key string) string {
 	return ""
 }
 
-func (c *candidate) Figure(f pipeline.Figure) (float64, bool) {
-	if c.description.Slots > 0 {
-		if value, known, own := c.serverFigure(f); own {
+// Figure implements [pipeline.Candidate].
+func (r *Replica) Figure(f pipeline.Figure) (float64, bool) {
+	if r.isServer() {
+		if value, known, own := r.serverFigure(f); own {
 			return value, known
 		}
 	}
-	now := &c.model.now
+	now := &r.model.now
 	switch f {
 	case pipeline.InFlight:
-		return float64(c.rows) / float64(c.description.Lanes), true
+		return float64(r.rows) / float64(r.width), true
 	case pipeline.Turns:
-		return float64(c.model.batches - c.lastBatch), true
+		return float64(r.model.batches - r.lastBatch), true
 	case pipeline.Failures:
-		return float64(c.failures), true
+		return float64(r.failures), true
 	case pipeline.Rest:
-		return now.Sub(c.lastSent).Seconds(), !c.lastSent.IsZero()
+		return now.Sub(r.lastSent).Seconds(), !r.lastSent.IsZero()
 	case pipeline.Busy:
-		return c.history.busyPart(*now), true
+		return r.history.busyPart(*now), true
 	case pipeline.Latency:
-		return c.history.latency * c.overdue(), c.history.known(*now)
+		return r.history.latency * r.overdue(), r.history.known(*now)
 	case pipeline.Rate:
-		return c.history.rate / c.overdue(), c.history.known(*now)
+		return r.history.rate / r.overdue(), r.history.known(*now)
 	case pipeline.Utilization:
-		return c.card.Utilization, !polls(c.description) && c.believes(c.card.Utilization)
+		return r.card.Utilization, r.believes(r.card.Utilization) && !polls(r.description)
 	case pipeline.FreeMemory:
-		return c.card.FreeBytes, c.believes(c.card.FreeBytes)
+		return r.card.FreeBytes, r.believes(r.card.FreeBytes)
 	}
 	return 0, false
 }
 
 // overdue is how many times its usual latency the oldest batch has taken, if more
 // than once. A replica that has stalled reads as slow before any batch comes back.
-func (c *candidate) overdue() float64 {
-	if len(c.flights) == 0 || c.history.samples == 0 {
+func (r *Replica) overdue() float64 {
+	if len(r.flights) == 0 || r.history.samples == 0 {
 		return 1
 	}
-	return max(1, c.model.now.Sub(c.flights[0].started).Seconds()/c.history.latency)
+	return max(1, r.model.now.Sub(r.flights[0].started).Seconds()/r.history.latency)
 }
 
-func (c *candidate) believes(figure float64) bool {
-	return c.model.now.Before(c.card.Stale) && !math.IsNaN(figure)
+func (r *Replica) believes(figure float64) bool {
+	return r.model.now.Before(r.card.Stale) && !math.IsNaN(figure)
 }
 
 // polls reports whether the card reads as fully used however idle the replica is.

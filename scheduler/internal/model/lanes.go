@@ -81,20 +81,20 @@ func emptier(a, b *lane) int { return cmp.Compare(a.Len(), b.Len()) }
 
 // reviewGenerators moves the kernels that generate out of the replicas that are ready for batches.
 func (m *Model) reviewGenerators() {
-	generates := func(c pipeline.Candidate) bool { return (*Replica)(c.(*candidate)).generates() }
+	generates := func(c pipeline.Candidate) bool { return c.(*Replica).generates() }
 	m.generators = slices.DeleteFunc(append(m.generators[:0], m.ready...), func(c pipeline.Candidate) bool { return !generates(c) })
 	m.ready, m.hasGenerator = slices.DeleteFunc(m.ready, generates), slices.ContainsFunc(m.replicas, (*Replica).generates)
 }
 
 func (m *Model) anyGenerator(is func(*Replica) bool) bool {
-	return slices.ContainsFunc(m.generators, func(c pipeline.Candidate) bool { return is((*Replica)(c.(*candidate))) })
+	return slices.ContainsFunc(m.generators, func(c pipeline.Candidate) bool { return is(c.(*Replica)) })
 }
 
 // rankGenerators is [Model.rank] for a sequence. What is in flight on a replica is
 // then the sequences that it holds, and not the tokens of one step.
 func (m *Model) rankGenerators(req *Request) bool {
 	for _, c := range m.generators {
-		r := (*Replica)(c.(*candidate))
+		r := c.(*Replica)
 		r.rows = r.sequences()
 	}
 	return m.rank(req, m.generators)
@@ -197,7 +197,7 @@ func (m *Model) wantLanes(head *Request) {
 	since(&m.laneless, m.anyGenerator(able) && !m.anyGenerator(func(r *Replica) bool { return able(r) && len(r.lanes) > 0 }), m.now)
 	insist := !m.laneless.IsZero() && m.reached(m.laneless.Add(firmAfter)) && !m.anyGenerator(func(r *Replica) bool { return able(r) && r.wants == firm })
 	for _, c := range m.generators {
-		switch r := (*Replica)(c.(*candidate)); {
+		switch r := c.(*Replica); {
 		case !able(r):
 		case insist:
 			r.wants, insist = firm, false

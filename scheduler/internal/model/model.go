@@ -187,7 +187,7 @@ func (m *Model) review() {
 	var newest *Replica
 	for _, r := range m.replicas {
 		if r.state == api.Ready {
-			m.ready = append(m.ready, (*candidate)(r))
+			m.ready = append(m.ready, r)
 		}
 		if r.expected() && (newest == nil || r.readySince.After(newest.readySince)) {
 			newest = r

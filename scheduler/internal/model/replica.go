@@ -34,11 +34,26 @@ type Endpoint struct {
 // Replica is one endpoint, through all of its connections.
 type Replica struct {
 	Endpoint
-	model    *Model
 	unlisted time.Time // zero while it is listed
+	state    api.ReplicaState
 
-	state api.ReplicaState
-	err   error
+	// Routing reads these of every replica for every batch, so they lie together.
+	model            *Model
+	width, slots     int // the description's lanes and slots
+	credits, recalls int
+	flights          []*flight
+	rows             int // in flight
+	lastBatch        uint64
+	failures         int // since it last served a batch
+	wanted           bool
+	reserved         bool // for a retry, during one step
+	hopeful          bool // whether its hint takes requests that may just finish in time
+	// filtered says that the pipeline last removed it, and passed that it is out
+	// of the running for the batch in hand.
+	filtered, passed bool
+	history          history
+
+	err error
 	// description outlasts a connection, since a worker that restarts in place
 	// comes back the same. Replicas with equal tensors share one contract.
 	description *replica.Description
@@ -48,26 +63,12 @@ type Replica struct {
 	// the end of its connection is awaited.
 	dismissed bool
 	hangUpAt  time.Time
-
-	credits, recalls int
-	wanted           bool
-	flights          []*flight
-	rows             int // in flight
-	lastBatch        uint64
-	reserved         bool // for a retry, during one step
-	hopeful          bool // whether its hint takes requests that may just finish in time
-	accepts          func(batch.Request) bool
-
-	// filtered says that the pipeline last removed it, and passed that it is out
-	// of the running for the batch in hand.
-	filtered, passed bool
+	accepts   func(batch.Request) bool
 
 	tenancy
 	server   server
-	history  history
 	card     Card
 	lastSent time.Time
-	failures int // since it last served a batch
 
 	pace    pace
 	batches int
@@ -202,6 +203,7 @@ func (m *Model) welcome(now time.Time, r *Replica, d *replica.Description) error
 		r.readySince = now
 	}
 	r.description, r.state, r.err, m.changed = d, api.Ready, nil, true
+	r.width, r.slots = d.Lanes, d.Slots
 	return nil
 }
 

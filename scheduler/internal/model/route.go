@@ -64,7 +64,7 @@ func (m *Model) head() (head *Request) {
 		return nil
 	}
 	for _, c := range m.ready {
-		r := (*Replica)(c.(*candidate))
+		r := c.(*Replica)
 		if (head == nil || r.credits == 0) && m.isOpen(r) && m.batchDue(r) && m.hasCredit(r) {
 			head = m.firstAccepted
 		}

@@ -97,8 +97,8 @@ func (s *server) load(now time.Time) float64 {
 }
 
 // serverFigure gives those figures that a server has in its own way.
-func (c *candidate) serverFigure(f pipeline.Figure) (value float64, known, own bool) {
-	s, now, slots := &c.server, c.model.now, float64(c.description.Slots)
+func (r *Replica) serverFigure(f pipeline.Figure) (value float64, known, own bool) {
+	s, now, slots := &r.server, r.model.now, float64(r.slots)
 	switch f {
 	case pipeline.InFlight:
 		return s.load(now) / slots, true, true
@@ -116,20 +116,15 @@ func (c *candidate) serverFigure(f pipeline.Figure) (value float64, known, own b
 	return 0, false, false
 }
 
-// Name is the replica's allocation, or its address if that is unknown.
-func (r *Replica) Name() string { return (*candidate)(r).ID() }
-
-func (r *Replica) isServer() bool { return r.description != nil && r.description.Slots > 0 }
-
-func (r *Replica) asCandidate() pipeline.Candidate { return (*candidate)(r) }
+func (r *Replica) isServer() bool { return r.slots > 0 }
 
 // reviewServers moves the servers out of the replicas that are ready for batches.
 //
 // One that joined by tags cannot say that it drains, and Nomad's only notice is to
 // unlist it. But a listing can also be wrong, so it is used while no other is ready.
 func (m *Model) reviewServers() {
-	isServer := func(c pipeline.Candidate) bool { return (*Replica)(c.(*candidate)).isServer() }
-	leaving := func(c pipeline.Candidate) bool { return c.(*candidate).Joined && !c.(*candidate).unlisted.IsZero() }
+	isServer := func(c pipeline.Candidate) bool { return c.(*Replica).isServer() }
+	leaving := func(c pipeline.Candidate) bool { return c.(*Replica).Joined && !c.(*Replica).unlisted.IsZero() }
 	m.servers = slices.DeleteFunc(append(m.servers[:0], m.ready...), func(c pipeline.Candidate) bool { return !isServer(c) })
 	m.ready = slices.DeleteFunc(m.ready, isServer)
 	if slices.ContainsFunc(m.servers, func(c pipeline.Candidate) bool { return !leaving(c) }) {

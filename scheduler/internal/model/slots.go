@@ -6,6 +6,7 @@ import (
 
 	"github.com/nomad-caravan/caravan/scheduler/batch"
 	"github.com/nomad-caravan/caravan/scheduler/internal/delay"
+	"github.com/nomad-caravan/caravan/scheduler/pipeline"
 )
 
 const (
@@ -32,7 +33,7 @@ func (m *Model) routeCalls() {
 	}
 	for _, c := range m.servers {
 		// Slots that are neither lent to this scheduler nor used by it are with another.
-		if r := (*Replica)(c.(*candidate)); !r.Joined && r.server.calls < r.description.Slots {
+		if r := c.(*Replica); !r.Joined && r.server.calls < r.description.Slots {
 			m.hasCredit(r)
 		}
 	}
@@ -104,7 +105,7 @@ func (m *Model) homeServer(req *Request) *Replica {
 	if req.Affinity == "" || m.homes == nil {
 		return nil
 	}
-	if r, ok := m.homes.Peek(req.Affinity); ok && !r.filtered && slices.Contains(m.servers, r.asCandidate()) {
+	if r, ok := m.homes.Peek(req.Affinity); ok && !r.filtered && slices.Contains(m.servers, pipeline.Candidate(r)) {
 		return r
 	}
 	return nil
@@ -128,7 +129,7 @@ func (m *Model) waits(req *Request, there, here, data int) bool {
 // rankServers is [Model.rank] for a call.
 func (m *Model) rankServers(req *Request) bool {
 	for _, c := range m.servers {
-		s := &c.(*candidate).server
+		s := &c.(*Replica).server
 		s.held, s.prompt = s.cache.Held(req.Call.Prompt), req.Call.Prompt.Bytes
 	}
 	return m.rank(req, m.servers)
@@ -136,7 +137,7 @@ func (m *Model) rankServers(req *Request) bool {
 
 func (m *Model) anySlot() bool {
 	for _, c := range m.servers {
-		if (*Replica)(c.(*candidate)).hasSlot() {
+		if c.(*Replica).hasSlot() {
 			return true
 		}
 	}

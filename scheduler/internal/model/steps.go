@@ -83,7 +83,7 @@ func (r *Replica) openLane(now time.Time) (open *lane) {
 func (m *Model) fairShare() int {
 	lanes, sequences := 0, m.queue.Stats().Waiting
 	for _, c := range m.generators {
-		if r := (*Replica)(c.(*candidate)); !r.filtered {
+		if r := c.(*Replica); !r.filtered {
 			lanes, sequences = lanes+len(r.lanes), sequences+r.sequences()
 		}
 	}
