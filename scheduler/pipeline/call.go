@@ -17,7 +17,8 @@ type Call struct {
 	total     int
 	report    *Report
 	removals  []removal
-	invalid   error
+	given     bool // whether Set has been called
+	figures   [][]float64
 }
 
 type removal struct {
@@ -28,17 +29,26 @@ type removal struct {
 // Set gives a candidate its activation, or from a premodifier its input weight.
 // Once any is set, the rest are 0, which is neutral.
 func (c *Call) Set(i int, v float64) {
-	if len(c.report.Activations) == 0 || !finite(v) {
-		c.prepare(i, v)
-	}
-	c.report.Activations[c.remaining[i]] = v
+	c.report.Activations[c.remaining[i]], c.given = v, true
 }
 
-func (c *Call) prepare(i int, v float64) {
-	if !finite(v) {
-		c.invalid = fmt.Errorf("candidate %s: got %v, want a finite number", c.Candidates[i].ID(), v)
+// Figures returns a figure of each of Candidates, with NaN where it is unknown.
+// The slice is good until the step returns.
+func (c *Call) Figures(f Figure) []float64 {
+	buffer := extend(&c.figures)
+	*buffer = slices.Grow((*buffer)[:0], len(c.Candidates))[:len(c.Candidates)]
+	values := *buffer
+	if c.Measure != nil {
+		c.Measure(f, c.Candidates, values)
+		return values
 	}
-	c.report.Activations = zeroed(c.report.Activations, c.total)
+	for i, candidate := range c.Candidates {
+		var known bool
+		if values[i], known = candidate.Figure(f); !known {
+			values[i] = math.NaN()
+		}
+	}
+	return values
 }
 
 // Remove takes a candidate out, for a reason that an operator will read.
@@ -68,7 +78,8 @@ func (c *Call) Logf(format string, args ...any) {
 }
 
 func (c *Call) begin(d *Decision, report *Report) {
-	*c = Call{Request: d.request, remaining: d.remaining, total: len(d.Candidates), report: report, removals: c.removals[:0]}
+	*c = Call{Request: d.request, remaining: d.remaining, total: len(d.Candidates), report: report, removals: c.removals[:0], figures: c.figures[:0]}
+	report.Activations = zeroed(report.Activations, c.total)
 	if len(d.remaining) < c.total {
 		c.Candidates = d.survivors
 	}
@@ -100,10 +111,16 @@ func (c *Call) invoke(s *Stage) (err error) {
 }
 
 func (c *Call) validate(s *Stage) error {
+	if !c.given {
+		c.report.Activations = c.report.Activations[:0]
+	}
+	for i, v := range c.report.Activations {
+		if !finite(v) {
+			return fmt.Errorf("candidate %s: got %v, want a finite number", c.Candidates[slices.Index(c.remaining, i)].ID(), v)
+		}
+	}
 	switch {
-	case c.invalid != nil:
-		return c.invalid
-	case s.Role == Filter && len(c.report.Activations) > 0:
+	case s.Role == Filter && c.given:
 		return errors.New("a filter may not give activations")
 	case s.Role != Weigher || len(c.removals) == 0:
 		return nil

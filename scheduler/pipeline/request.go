@@ -15,6 +15,9 @@ type Request struct {
 	Backlog int
 
 	Candidates []Candidate
+	// Measure, unless nil, stands in for [Candidate.Figure] in [Call.Figures]. To
+	// ask many candidates at once is several times quicker.
+	Measure func(f Figure, candidates []Candidate, into []float64)
 	// Weights is nil, or has an input weight for each candidate.
 	Weights []float64
 	// Clock, unless nil, times the steps.

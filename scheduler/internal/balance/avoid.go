@@ -28,12 +28,11 @@ func (o Failing) Step() (pipeline.Step, error) {
 	}
 	return func(call *pipeline.Call) error {
 		paused := 0
-		for i, c := range call.Candidates {
-			failures, _ := c.Figure(pipeline.Failures)
-			if int(failures) < o.After {
+		for i, failures := range call.Figures(pipeline.Failures) {
+			if !known(failures) || int(failures) < o.After {
 				continue
 			}
-			if rest, _ := c.Figure(pipeline.Rest); rest < math.Ldexp(pause.Seconds(), min(int(failures)-o.After, mostDoublings)) {
+			if rest, _ := call.Candidates[i].Figure(pipeline.Rest); rest < math.Ldexp(pause.Seconds(), min(int(failures)-o.After, mostDoublings)) {
 				call.Remove(i, "its last batches failed")
 				paused++
 			}
@@ -63,13 +62,14 @@ func (o Slow) Step() (pipeline.Step, error) {
 
 func (o Slow) filter(call *pipeline.Call) error {
 	const noise = 0.001 // seconds
-	var quickest pipeline.Candidate
-	least, most := math.Inf(1), 0.0
-	for _, c := range call.Candidates {
-		if latency, known := c.Figure(pipeline.Latency); known {
-			if most = max(most, latency); latency < least {
-				quickest, least = c, latency
-			}
+	latencies := call.Figures(pipeline.Latency)
+	quickest, least, most := 0, math.Inf(1), 0.0
+	for i, latency := range latencies {
+		if latency < least {
+			quickest, least = i, latency
+		}
+		if latency > most {
+			most = latency
 		}
 	}
 	bar := o.Factor*least + noise
@@ -77,20 +77,16 @@ func (o Slow) filter(call *pipeline.Call) error {
 		return nil
 	}
 
-	topRate, _ := quickest.Figure(pipeline.Rate)
-	othersRate := 0.0
-	for _, c := range call.Candidates {
-		if latency, known := c.Figure(pipeline.Latency); known && latency <= bar {
-			rate, _ := c.Figure(pipeline.Rate)
-			othersRate += rate
+	rates, othersRate := call.Figures(pipeline.Rate), 0.0
+	for i, latency := range latencies {
+		if latency <= bar {
+			othersRate += rates[i]
 		}
 	}
 	elsewhere := least + float64(call.Backlog)/othersRate
-	for i, c := range call.Candidates {
-		if latency, known := c.Figure(pipeline.Latency); known && latency > max(bar, elsewhere) {
-			if rate, _ := c.Figure(pipeline.Rate); o.Factor*rate < topRate {
-				call.Remove(i, "it is far slower than the others")
-			}
+	for i, latency := range latencies {
+		if latency > max(bar, elsewhere) && o.Factor*rates[i] < rates[quickest] {
+			call.Remove(i, "it is far slower than the others")
 		}
 	}
 	return nil

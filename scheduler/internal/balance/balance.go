@@ -14,12 +14,15 @@ import (
 // needs no pass to find the largest, and keeps 0 and 1 closer than 0 and 100.
 func soft(v, middle float64) float64 { return 0.5 * v / (v + middle) }
 
+func known(figure float64) bool { return !math.IsNaN(figure) }
+
 // RoundRobin prefers the candidate that has gone longest without being chosen.
 // While the candidates stay the same, that is a cursor over them.
 func RoundRobin(call *pipeline.Call) error {
-	for i, c := range call.Candidates {
-		turns, _ := c.Figure(pipeline.Turns)
-		call.Set(i, soft(turns, 100))
+	for i, turns := range call.Figures(pipeline.Turns) {
+		if known(turns) {
+			call.Set(i, soft(turns, 100))
+		}
 	}
 	return nil
 }
@@ -27,11 +30,9 @@ func RoundRobin(call *pipeline.Call) error {
 // InFlight prefers the fewest rows in flight for each lane.
 func InFlight(call *pipeline.Call) error {
 	report := call.Statistic("in flight", "rows")
-	for i, c := range call.Candidates {
-		if rows, known := c.Figure(pipeline.InFlight); known {
-			if report(i, rows); rows > 0 {
-				call.Set(i, -soft(rows, 32))
-			}
+	for i, rows := range call.Figures(pipeline.InFlight) {
+		if report(i, rows); rows > 0 {
+			call.Set(i, -soft(rows, 32))
 		}
 	}
 	return nil
@@ -41,18 +42,19 @@ func InFlight(call *pipeline.Call) error {
 // that is known. Ties go to the fewest in flight, and an unknown load comes last.
 func Load(call *pipeline.Call) error {
 	report := call.Statistic("load", "%")
-	for i, c := range call.Candidates {
-		percent, known := c.Figure(pipeline.Utilization)
-		if busy, ok := c.Figure(pipeline.Busy); ok && (!known || 100*busy > percent) {
-			percent, known = 100*busy, true
+	busy, rows := call.Figures(pipeline.Busy), call.Figures(pipeline.InFlight)
+	for i, percent := range call.Figures(pipeline.Utilization) {
+		if !known(percent) || 100*busy[i] > percent {
+			percent = 100 * busy[i]
 		}
-		if !known {
+		switch report(i, percent); {
+		case !known(percent):
 			call.Set(i, -1)
-			continue
+		case rows[i] > 0:
+			call.Set(i, -(math.Round(percent)+soft(rows[i], 32))/200)
+		default:
+			call.Set(i, -math.Round(percent)/200)
 		}
-		rows, _ := c.Figure(pipeline.InFlight)
-		report(i, percent)
-		call.Set(i, -(math.Round(percent)+soft(rows, 32))/200)
 	}
 	return nil
 }
@@ -60,41 +62,32 @@ func Load(call *pipeline.Call) error {
 // Performance prefers the highest rate ÷ latency. A candidate with no history
 // goes first, or it would never get one. If none has a history, it is [Load].
 func Performance(call *pipeline.Call) error {
-	best := 0.0
-	for _, c := range call.Candidates {
-		if score, known := performance(c); known {
-			best = max(best, score)
+	scores, best := call.Figures(pipeline.Rate), 0.0
+	for i, latency := range call.Figures(pipeline.Latency) {
+		if scores[i] /= latency + 1e-6; scores[i] > best {
+			best = scores[i]
 		}
 	}
 	if best == 0 {
 		return Load(call)
 	}
 	report := call.Statistic("performance", "rows/s²")
-	for i, c := range call.Candidates {
-		score, known := performance(c)
-		if !known {
+	for i, score := range scores {
+		if report(i, score); known(score) {
+			call.Set(i, 0.5*score/best)
+		} else {
 			call.Set(i, 0.6)
-			continue
 		}
-		report(i, score)
-		call.Set(i, pipeline.Scale(score, 0, best, 0, 0.5))
 	}
 	return nil
-}
-
-func performance(c pipeline.Candidate) (score float64, known bool) {
-	rate, hasRate := c.Figure(pipeline.Rate)
-	latency, hasLatency := c.Figure(pipeline.Latency)
-	return rate / (latency + 1e-6), hasRate && hasLatency
 }
 
 // Memory prefers the most free bytes. A candidate that does not say comes last.
 func Memory(call *pipeline.Call) error {
 	const gib = 1 << 30
 	report := call.Statistic("free memory", "GiB")
-	for i, c := range call.Candidates {
-		bytes, known := c.Figure(pipeline.FreeMemory)
-		if !known {
+	for i, bytes := range call.Figures(pipeline.FreeMemory) {
+		if !known(bytes) {
 			call.Set(i, -0.5)
 			continue
 		}

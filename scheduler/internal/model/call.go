@@ -131,8 +131,8 @@ func (r *Replica) noteCall(now time.Time, took time.Duration, result CallResult)
 		r.failures = 0
 		r.pace.add(now, sample{busy: took})
 		if result.Gaps >= leastGaps {
-			r.history.note(now, result.Streaming/time.Duration(result.Gaps), r.description.Slots)
-			r.history.staleAt = r.history.staleAt.Add(2 * took) // Or it would be stale before the next call ended.
+			r.history.note(now.Sub(r.model.born), result.Streaming/time.Duration(result.Gaps), r.description.Slots)
+			r.history.staleAt += 2 * took // Or it would be stale before the next call ended.
 		}
 	case Refused, Lost, Failed:
 		r.failures++

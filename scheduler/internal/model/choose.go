@@ -30,7 +30,7 @@ func (m *Model) Route(routing Routing) { m.routing = routing }
 func (m *Model) rank(req *Request, candidates []pipeline.Candidate) bool {
 	err := m.routing.Pipeline.Run(pipeline.Request{
 		ID: req.ID, Model: m.name, Work: "inference", Now: m.now, Backlog: m.queue.Stats().Size,
-		Candidates: candidates, Clock: m.routing.Clock,
+		Candidates: candidates, Measure: m.measure, Clock: m.routing.Clock,
 	}, &m.decision)
 	if err != nil {
 		m.publish(req, nil)

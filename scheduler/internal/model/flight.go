@@ -133,7 +133,7 @@ func (m *Model) crash(now time.Time, r *Replica, failure string, alone bool) {
 func (m *Model) served(now time.Time, r *Replica, f *flight, busy time.Duration) {
 	m.ground(f, busy, Served)
 	r.pace.add(now, sample{bytes: f.bytes, busy: busy, overrun: f.overrun(now, busy)})
-	r.history.add(now, f, busy, r.description.Lanes)
+	r.history.add(now.Sub(r.model.born), now.Sub(f.started), busy, f.rows, r.description.Lanes)
 	r.failures = 0
 }
 

@@ -82,7 +82,10 @@ const (
 type Model struct {
 	name   string
 	limits Limits
-	now    time.Time // of the step that is being taken
+	born   time.Time
+	// now and age are of the step that is being taken.
+	now time.Time
+	age time.Duration
 
 	queue    batch.Scheduler
 	requests map[string]*Request
@@ -95,6 +98,8 @@ type Model struct {
 	newest *Replica
 	// changed says that a replica has come, gone or changed state since the last step.
 	changed bool
+	// recalled is those that have asked for a credit back since then.
+	recalled []*Replica
 	// unready and empty are when the last ready replica, and the very last, went.
 	// Each is zero while there is one.
 	unready, empty time.Time
@@ -124,12 +129,12 @@ func New(now time.Time, name string, limits Limits) (*Model, error) {
 		Policy: batch.ByPriority, MaxRequests: limits.MaxRequests, MaxBytes: limits.MaxBytes, Aging: limits.Aging,
 	})
 	routing := Routing{Pipeline: policy.Builtin().Routing[policy.Default]}
-	return &Model{name: name, limits: limits, routing: routing, queue: queue, requests: map[string]*Request{}, unready: now, empty: now}, err
+	return &Model{name: name, limits: limits, born: now, routing: routing, queue: queue, requests: map[string]*Request{}, unready: now, empty: now}, err
 }
 
 // Step decides what to do about the events since the last step, and the time.
 func (m *Model) Step(now time.Time) Actions {
-	m.now = now
+	m.now, m.age = now, now.Sub(m.born)
 	m.watchReplicas()
 	if m.changed {
 		m.changed = false

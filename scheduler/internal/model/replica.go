@@ -34,11 +34,12 @@ type Endpoint struct {
 // Replica is one endpoint, through all of its connections.
 type Replica struct {
 	Endpoint
-	unlisted time.Time // zero while it is listed
-	state    api.ReplicaState
+	model *Model
 
 	// Routing reads these of every replica for every batch, so they lie together.
-	model            *Model
+	tenancy
+	unlisted         time.Time // zero while it is listed
+	state            api.ReplicaState
 	width, slots     int // the description's lanes and slots
 	credits, recalls int
 	flights          []*flight
@@ -65,7 +66,6 @@ type Replica struct {
 	hangUpAt  time.Time
 	accepts   func(batch.Request) bool
 
-	tenancy
 	server   server
 	card     Card
 	lastSent time.Time
@@ -167,7 +167,7 @@ func (m *Model) receive(now time.Time, r *Replica, message replica.Message) erro
 	case replica.Grant:
 		r.credits, r.wanted = r.credits+int(message.Credits), false
 	case replica.Recall:
-		r.recalls++
+		r.recalls, m.recalled = r.recalls+1, append(m.recalled, r)
 	case replica.Result:
 		if r.generates() {
 			return errors.New("the replica answered a step as if it were a batch")
@@ -213,8 +213,10 @@ func (m *Model) hangUp(now time.Time, r *Replica, why error) {
 }
 
 // watchReplicas ends the connections, and drops the replicas, whose time has come.
+// It also ends the reservations of the last step.
 func (m *Model) watchReplicas() {
 	m.replicas = slices.DeleteFunc(m.replicas, func(r *Replica) bool {
+		r.reserved = len(r.flights) > 0 && r.flights[0].alone
 		if r.state == api.Ready && len(r.flights)+len(r.prompts) == 0 && r.unlisted.IsZero() { // Most are, and this runs at every step.
 			return false
 		}

@@ -9,9 +9,6 @@ import (
 
 // route spends credits on the batches that are due, and then answers for the rest.
 func (m *Model) route() {
-	for _, r := range m.replicas {
-		r.reserved = len(r.flights) > 0 && r.flights[0].alone
-	}
 	m.routeCalls()
 	m.routeSequences()
 	m.routeRetries()
@@ -21,13 +18,14 @@ func (m *Model) route() {
 		for m.routeNext() {
 		}
 	}
-	for _, r := range m.replicas {
+	for _, r := range m.recalled {
 		for ; r.recalls > 0; r.recalls-- {
 			returned := min(r.credits, 1)
 			r.credits -= returned
 			m.send(r, replica.Return{Credits: uint32(returned)})
 		}
 	}
+	m.recalled = nil
 }
 
 // routeNext asks the pipeline about every ready replica, with room or without, so

@@ -96,26 +96,6 @@ func (s *server) load(now time.Time) float64 {
 	return load
 }
 
-// serverFigure gives those figures that a server has in its own way.
-func (r *Replica) serverFigure(f pipeline.Figure) (value float64, known, own bool) {
-	s, now, slots := &r.server, r.model.now, float64(r.slots)
-	switch f {
-	case pipeline.InFlight:
-		return s.load(now) / slots, true, true
-	case pipeline.Busy:
-		return min(1, s.load(now)/slots), true, true
-	case pipeline.Slots:
-		return slots, true, true
-	case pipeline.Cached:
-		return float64(s.held) / float64(s.prompt), s.prompt > 0, true
-	case pipeline.Intake:
-		return s.intakeNow(now) / float64(s.prompt), s.prompt > 0, true
-	case pipeline.CacheUse:
-		return s.engine.CacheUse, now.Before(s.staleAt) && !math.IsNaN(s.engine.CacheUse), true
-	}
-	return 0, false, false
-}
-
 func (r *Replica) isServer() bool { return r.slots > 0 }
 
 // reviewServers moves the servers out of the replicas that are ready for batches.
