@@ -22,10 +22,11 @@ job "joined" {
     network {
       port "infer" {}
     }
+    ` + cluster.ConsulConstraint + `
     service {
       name     = "joined"
       port     = "infer"
-      provider = "nomad"
+      provider = "consul"
       tags     = ["caravan.openai", "caravan.slots=3"]
     }
     task "t" {

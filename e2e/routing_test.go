@@ -13,7 +13,7 @@ import (
 
 func TestRoutingOnARealCluster(t *testing.T) {
 	t.Parallel()
-	c := cluster.Start(t, cluster.Options{RawExec: true})
+	c := cluster.Start(t, cluster.Options{Consul: true, RawExec: true})
 	allocs := map[string]string{}
 	for _, name := range []string{"fast", "spare"} {
 		allocs[name] = puppetJob{name: name, model: "routed"}.run(t, c).WaitAllocs(t, "running", 1)[0].ID
