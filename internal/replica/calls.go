@@ -16,6 +16,9 @@ const (
 	MetricsPath = "/metrics"
 )
 
+// MaxSlots bounds [Loaded.Slots].
+const MaxSlots = 1 << 16
+
 // Begin spends a credit on a call.
 //
 // A replica whose [Loaded.Slots] is above zero is an OpenAI server, and takes

@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"net/url"
 	"strings"
+
+	"github.com/nomad-caravan/caravan/internal/replica"
 )
 
 // Config is a task's server block.
@@ -23,8 +25,6 @@ type Config struct {
 const (
 	byUUID  = "uuid"
 	byIndex = "index"
-
-	maxSlots = 1 << 16
 )
 
 // Validate names the first key that holds a value it does not accept.
@@ -35,8 +35,8 @@ func (c *Config) Validate() error {
 		return errors.New(`server.command: want a program and its arguments, as in ["llama-server", "--port", "$PORT"]`)
 	case pathErr != nil || !strings.HasPrefix(c.ReadyPath, "/") || strings.Contains(c.ReadyPath, " "):
 		return fmt.Errorf(`server.ready_path: got %q, want a path such as "/health"`, c.ReadyPath)
-	case c.Slots < 1 || c.Slots > maxSlots:
-		return fmt.Errorf("server.slots: got %d, want 1 to %d", c.Slots, maxSlots)
+	case c.Slots < 1 || c.Slots > replica.MaxSlots:
+		return fmt.Errorf("server.slots: got %d, want 1 to %d", c.Slots, replica.MaxSlots)
 	case c.GPUsBy != byUUID && c.GPUsBy != byIndex:
 		return fmt.Errorf("server.gpus_by: got %q, want %s or %s", c.GPUsBy, byUUID, byIndex)
 	}

@@ -6,6 +6,7 @@ package discovery
 
 import (
 	"context"
+	"fmt"
 	"net"
 	"slices"
 	"strconv"
@@ -14,6 +15,8 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/nomad-caravan/caravan/internal/replica"
 )
 
 const (
@@ -125,4 +128,13 @@ func Describe(service string, tags []string) Instance {
 		}
 	}
 	return i
+}
+
+// ParseSlots reads an [Instance.Slots].
+func ParseSlots(text string) (int, error) {
+	slots, err := strconv.Atoi(text)
+	if err != nil || slots < 1 || slots > replica.MaxSlots {
+		return 0, fmt.Errorf("service tag caravan.slots: got %.40q, want the requests that the server runs at once, from 1 to %d", text, replica.MaxSlots)
+	}
+	return slots, nil
 }

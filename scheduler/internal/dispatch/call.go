@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 )
@@ -18,7 +19,7 @@ func newTransport() *http.Transport {
 		KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 5 * time.Second, Interval: 2 * time.Second, Count: 4},
 	}
 	return &http.Transport{
-		DialContext: dialer.DialContext, DisableCompression: true, MaxIdleConnsPerHost: maxSlots,
+		DialContext: dialer.DialContext, DisableCompression: true, MaxIdleConnsPerHost: replica.MaxSlots,
 		// vLLM and llama-server close theirs after 5 seconds, and a call that met that would be lost.
 		IdleConnTimeout: 2 * time.Second,
 	}

@@ -6,10 +6,10 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"strconv"
 	"time"
 
 	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/scheduler/internal/discovery"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 )
 
@@ -18,7 +18,6 @@ const (
 	// probeTimeout is over [dialTimeout], so that a node that is gone is told from a server that is busy.
 	probeTimeout = 5 * time.Second
 	dialTimeout  = 3 * time.Second
-	maxSlots     = 1 << 16
 	// maxPageBytes bounds what is read of a server's own pages.
 	maxPageBytes = 8 << 20
 )
@@ -28,9 +27,9 @@ var errBusy = fmt.Errorf("no answer to GET %s in %v", replica.ModelsPath, probeT
 // probe is [Model.converse] for a server that joined by tags. Such a one sends no
 // frames, so it is ready for as long as it lists its models, or is too busy to.
 func (m *Model) probe(ctx context.Context, l *link, r *model.Replica) error {
-	slots, err := strconv.Atoi(r.Slots)
-	if err != nil || slots < 1 || slots > maxSlots {
-		return fmt.Errorf("service tag caravan.slots: got %.40q, want the requests that the server runs at once, from 1 to %d", r.Slots, maxSlots)
+	slots, err := discovery.ParseSlots(r.Slots)
+	if err != nil {
+		return err
 	}
 	if err := l.check(ctx); err != nil {
 		return err

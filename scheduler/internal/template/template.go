@@ -165,7 +165,11 @@ func (t *Template) readService() error {
 	if service.Address == "" && slices.Contains([]string{"", "auto", "host"}, service.AddressMode) {
 		t.Port = service.PortLabel
 	}
-	return nil
+	if !listing.Joined || strings.Contains(listing.Slots, "${") { // What Nomad has yet to fill in is judged once it has.
+		return nil
+	}
+	_, err := discovery.ParseSlots(listing.Slots)
+	return err
 }
 
 // readBatching leaves a mistake in the block for the driver to report.

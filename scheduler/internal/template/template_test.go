@@ -68,6 +68,7 @@ func TestAMistakeInATemplateIsNamed(t *testing.T) {
 		`count: got 1, want 0`:                                  func(_ *nomad.Job, g *nomad.TaskGroup) { g.Count = new(1) },
 		`no service with the tag "caravan"`:                     func(_ *nomad.Job, g *nomad.TaskGroup) { g.Services = nil },
 		`is not known until a replica runs`:                     func(_ *nomad.Job, g *nomad.TaskGroup) { g.Services[0].Name = "${node.class}" },
+		`caravan.slots: got ""`:                                 func(_ *nomad.Job, g *nomad.TaskGroup) { g.Services[0].Tags = []string{"caravan.openai"} },
 		`type: got "batch"`:                                     func(j *nomad.Job, _ *nomad.TaskGroup) { j.Type = new("batch") },
 		`both whole cards and shares`: func(_ *nomad.Job, g *nomad.TaskGroup) {
 			g.Tasks[0].Resources.Devices = append(g.Tasks[0].Resources.Devices, &nomad.RequestedDevice{Name: "gpu"})
