@@ -64,7 +64,7 @@ func TestKernelThatCrashesOnEveryBatchFailsItsTask(t *testing.T) {
 		f.awaitStarts(starts)
 		_ = f.batch(crash)
 	}
-	wantText(t, f.wait().GetErr(), "SIGSEGV", "after 2 restarts in place with no batch served")
+	wantText(t, f.wait().GetErr(), "SIGSEGV", "after 2 restarts in place with nothing served")
 }
 
 func TestStopKillsWhatWillNotFinish(t *testing.T) {

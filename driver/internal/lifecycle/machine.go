@@ -129,7 +129,7 @@ func (m *Machine) backOff(failure *Failure, failures int) bool {
 	}
 	if failures == len(m.config.Delays()) {
 		if failures > 0 {
-			failure.Message = fmt.Sprintf("%s (after %d restarts in place with no batch served)", failure.Message, failures)
+			failure.Message = fmt.Sprintf("%s (after %d restarts in place with nothing served)", failure.Message, failures)
 		}
 		return false
 	}
