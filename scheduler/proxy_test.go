@@ -107,6 +107,7 @@ func TestACutStreamEndsWithAnError(t *testing.T) {
 				t.Errorf("got %d retries, want none", record.Retries)
 			}
 		}
+		wantText(t, r.get(t, "/metrics").body, `caravan_generated_tokens_total{model="m"} 6`) // Though neither gave its usage.
 	})
 }
 
@@ -356,4 +357,12 @@ func TestAServerThatOthersKeepBusyIsAvoided(t *testing.T) {
 		}
 		return inARow == 10
 	})
+}
+
+func TestABadParameterDoesNotWaitForAReplica(t *testing.T) {
+	n := startNomad(t)
+	n.join(t, "loading", http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusServiceUnavailable) }), "caravan.slots=1")
+	r := startScheduler(t, n)
+	eventually(t, "the model is listed", func() bool { return r.contains(t, "/v1/models", `"id":"m"`) })
+	r.chat(t, "a", `{"model":"m","top_p":2}`, api.HeaderTimeout, "5s").rest().wantOpenAIError(t, http.StatusBadRequest, "top_p")
 }

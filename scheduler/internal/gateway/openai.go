@@ -108,7 +108,7 @@ func (g *gateway) readOpenAI(c *openAICall) error {
 	}
 	c.request.Bytes = cap(body)
 	c.model, err = g.languageModel(c.in.Model)
-	return cmp.Or(err, badHeader)
+	return cmp.Or(err, badHeader, c.in.Mistake)
 }
 
 func (g *gateway) languageModel(name string) (*dispatch.Model, error) {

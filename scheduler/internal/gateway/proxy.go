@@ -40,9 +40,6 @@ type relay struct {
 // proxy passes a call on to a server. A reply that is not a stream is sent once its
 // slot is free, so it can be tried again until its last byte, and waits for no client.
 func (g *gateway) proxy(ctx context.Context, c *openAICall) error {
-	if c.in.Mistake != nil {
-		return c.in.Mistake
-	}
 	header := c.r.Header.Clone()
 	dropHopHeaders(header)
 	header.Del("Content-Encoding") // The body has been inflated,
@@ -162,7 +159,10 @@ func (r *relay) refused(server dispatch.Server, resp *http.Response, body []byte
 // stream sends nothing, not even the header, until there is an event. Until then the call can be tried again.
 func (r *relay) stream(server dispatch.Server, resp *http.Response) model.CallResult {
 	var seen tally
-	defer func() { r.meter.Usage(seen.usage) }()
+	defer func() {
+		// A stream has no usage if it is cut, or its client asked for none. To ask in its stead would change what it gets.
+		r.meter.Usage(cmp.Or(seen.usage, openai.Usage{CompletionTokens: seen.tokens}))
+	}()
 	scanner := bufio.NewScanner(resp.Body)
 	scanner.Buffer(nil, openai.MaxEventBytes)
 	scanner.Split(openai.SplitEvents)

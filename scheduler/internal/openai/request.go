@@ -33,7 +33,7 @@ type Request struct {
 	Stream bool
 	// Prompt is the JSON of "prompt", or of a chat's "messages". Each is nil if it is absent.
 	Prompt, Tools []byte
-	// Mistake, unless nil, is a [*ParamError] for a parameter that no server should be sent.
+	// Mistake, unless nil, is a [*ParamError] for a parameter that no model should be sent, or woken for.
 	Mistake error
 
 	modelFrom, modelTo int // in Body
