@@ -174,6 +174,19 @@ func TestACallLostOnAKeptConnectionCountsAsATry(t *testing.T) {
 	})
 }
 
+func TestOnlyAStreamsConnectionIsNotKept(t *testing.T) {
+	eachKind(t, 1, 1, func(t *testing.T, r *rig, s *chatServers) {
+		for _, stream := range []bool{false, true} {
+			r.chat(t, fmt.Sprint(stream), fmt.Sprintf(`{"model":"m","stream":%t}`, stream))
+			u := s.next(t)
+			if u.Close != stream {
+				t.Errorf("stream is %t: got Connection %q", stream, u.Header.Get("Connection"))
+			}
+			u.finish()
+		}
+	})
+}
+
 func TestCallsWaitForASlotByPriorityAndCanBeSteered(t *testing.T) {
 	eachKind(t, 1, 1, func(t *testing.T, r *rig, s *chatServers) {
 		running, u := r.chat(t, "running", chatBody("hi")), s.next(t)

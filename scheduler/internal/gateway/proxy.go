@@ -67,7 +67,7 @@ func (r *relay) try(ctx context.Context, server dispatch.Server) model.CallResul
 	if err != nil {
 		return model.CallResult{Err: malformed(err)}
 	}
-	// A server may close a stream's connection unannounced, just as the next call takes it.
+	// llama-server closes a stream's connection unannounced, which would lose the next call.
 	req.Header, req.Close = r.header, r.in.Stream
 	resp, err := server.Transport.RoundTrip(req)
 	if op, ok := errors.AsType[*net.OpError](err); ok && op.Op == "dial" {
