@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"net"
+	"regexp"
 	"slices"
 	"strconv"
 	"time"
@@ -139,8 +140,11 @@ func lastWords(a *nomad.AllocationListStub) string {
 			}
 		}
 	}
-	return abridge(cmp.Or(last.DisplayMessage, "it has said nothing"))
+	return abridge(cmp.Or(rpcPrefix.ReplaceAllString(last.DisplayMessage, ""), "it has said nothing"))
 }
+
+// rpcPrefix is what Nomad leaves in front of a driver's error.
+var rpcPrefix = regexp.MustCompile(`^rpc error: code = \w+ desc = `)
 
 // abridge keeps both ends: a compiler names the cause first, and a server's log last.
 func abridge(text string) string {
