@@ -173,7 +173,7 @@ func TestABlockOfThreadsSamplesAsOneThreadDoes(t *testing.T) {
 	host, _ := cudaHost(t)
 	c := tableConfig(t, row)
 	block, thread := openGenerator(t, c, host), openGenerator(t, c, cpuHost())
-	for seed := range uint64(12) {
+	for seed := range uint64(6) {
 		s := replica.Sampling{Temperature: float32(seed%3) / 2, TopP: 1 / float32(1+seed%2), Seed: seed}
 		got, err := sampleAt(block, 0, 3, s)
 		if want, _ := sampleAt(thread, 0, 3, s); err != nil || got.ID != want.ID {

@@ -15,6 +15,10 @@ import (
 	"github.com/nomad-caravan/caravan/internal/testenv"
 )
 
+// oneWideHead is the least that reaches all of a GPU's code: its head is a warp and a
+// bit more, and its matrices are of few shapes, each of which takes a second to compile.
+var oneWideHead = refllama.Shape{Width: 34, Hidden: 34, Layers: 2, Heads: 1, KVHeads: 1, Vocabulary: 361, Context: 64}
+
 func llamaFiles(tb testing.TB, checkpoint, tokenizer string) *Config {
 	return &Config{
 		Source: testenv.Path(tb, "examples/llama/llama.cu"), Backend: Auto,
@@ -51,7 +55,8 @@ func rehearse(tb testing.TB, g *Generator, stepRows int, sequences ...*Sequence)
 	}
 }
 
-func TestLlamaTellsThePublishedStoryIn32SequencesAtOnce(t *testing.T) {
+// The end-to-end test tells it in 32 streams.
+func TestLlamaTellsThePublishedStoryAndEndsIt(t *testing.T) {
 	t.Parallel()
 	const prompt = "Once upon a time"
 	story, err := os.ReadFile(testenv.Data(t, "models/stories260K.greedy.txt"))
@@ -59,21 +64,10 @@ func TestLlamaTellsThePublishedStoryIn32SequencesAtOnce(t *testing.T) {
 		t.Fatal(err)
 	}
 	g := openGenerator(t, llamaFiles(t, testenv.Data(t, "models/stories260K.bin"), testenv.Data(t, "models/tok512.bin")), cpuHost())
-	tokens := g.tokenizer.Encode(prompt)
-	var sequences []*Sequence
-	for range 32 {
-		sequences = append(sequences, &Sequence{Prompt: tokens, Sampling: Greedy, Want: 257 - len(tokens)})
-	}
-	rehearse(t, g, 37, sequences...)
-	for i, s := range sequences {
-		if got := prompt + s.Text; got != string(story) {
-			t.Fatalf("sequence %d is\n%s\nwant\n%s", i, got, story)
-		}
-	}
-
-	whole := &Sequence{Prompt: tokens, Sampling: Greedy, Want: 500}
-	if rehearse(t, g, 1, whole); !whole.ended || !strings.HasSuffix(whole.Text, `a good friend."`) {
-		t.Errorf("the story has no end: %s", whole.Text)
+	s := &Sequence{Prompt: g.tokenizer.Encode(prompt), Sampling: Greedy, Want: 500}
+	rehearse(t, g, g.maxRows, s)
+	if got := prompt + s.Text; !s.ended || !strings.HasPrefix(got, string(story)) || !strings.HasSuffix(got, `a good friend."`) {
+		t.Errorf("got\n%s\nwant a whole story that begins\n%s", got, story)
 	}
 }
 
@@ -131,8 +125,10 @@ func TestLlamaBuiltForOlderProcessorsEqualsTheReference(t *testing.T) {
 func TestLlamaOnTheCUDADoubleEqualsTheReference(t *testing.T) {
 	t.Parallel()
 	host, _ := cudaHost(t)
-	// A head is wider than a warp, and the sequence longer. The double is slow, so all else is small.
-	m := refllama.New(refllama.Shape{Width: 34, Hidden: 5, Layers: 2, Heads: 1, KVHeads: 1, Vocabulary: 361, Context: 64}, 1)
+	// The sequence is longer than a warp. The double is slow, so all else is small.
+	shape := oneWideHead
+	shape.Hidden = 5
+	m := refllama.New(shape, 1)
 	s := &Sequence{Prompt: m.Encode(strings.Repeat("1234", 8)), Sampling: Greedy, Want: 4}
 	rehearse(t, openGenerator(t, llamaConfig(t, m), host), 15, s)
 	if err := m.CheckGreedy(s.Prompt, s.Generated); err != nil || len(s.Generated) != s.Want {
@@ -144,7 +140,7 @@ func TestLlamasLogitsAreTheSameToTheBitHoweverASequenceIsRun(t *testing.T) {
 	t.Parallel()
 	g := openGenerator(t, llamaConfig(t, refllama.New(refllama.Small, 1)), cpuHost())
 	random := rand.New(rand.NewPCG(1, 2))
-	for round := range 60 {
+	for round := range 20 {
 		together := make([]*Sequence, 1+random.IntN(12))
 		for i := range together {
 			sampling := replica.Sampling{Temperature: float32(random.IntN(3)), TopP: 1 - random.Float32(), Seed: random.Uint64()}

@@ -93,18 +93,14 @@ func TestShippedKernelsCompileForOldAndNewCardsWithoutTraps(t *testing.T) {
 	configs := map[string]*Config{
 		"echo.cu":   echoConfig(t),
 		"search.cu": searchConfig(t, make([]float32, 384), 384),
-		"llama.cu":  llamaConfig(t, refllama.New(refllama.Small, 1)),
+		"llama.cu":  llamaConfig(t, refllama.New(oneWideHead, 1)),
 	}
 	sources, _ := filepath.Glob(testenv.Path(t, "examples/*/*.cu"))
 	if len(sources) != len(configs) {
 		t.Fatalf("got the examples %v, want a config here for each", sources)
 	}
 	for name, c := range configs {
-		archs := []int{75, 80, 86, 87, 89, 90}
-		if c.Generate != nil {
-			archs = []int{75, 90} // Each takes seconds.
-		}
-		for _, arch := range archs {
+		for _, arch := range []int{75, 80, 86, 87, 89, 90} {
 			t.Run(fmt.Sprint(name, "/sm_", arch), func(t *testing.T) {
 				t.Parallel()
 				path, ptx := readPTX(t, c, arch)
