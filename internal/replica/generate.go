@@ -40,13 +40,14 @@ func (s *Server) handleGenerationLocked(p *peer, m Message) error {
 func (s *Server) tokenize(p *peer, m Tokenize) {
 	answer := Tokenized{ID: m.ID}
 	var tokens []int32
-	err := fmt.Errorf("got a prompt of %d bytes, want at most %d", m.Prompt.Bytes(), MaxPromptBytes)
-	if m.Prompt.Bytes() <= MaxPromptBytes {
+	g := s.description.Generation
+	err := fmt.Errorf("got a prompt of %d bytes, want at most %d", m.Prompt.Bytes(), g.PromptBytes)
+	if m.Prompt.Bytes() <= g.PromptBytes {
 		tokens, err = s.generator.Tokenize(m.Prompt)
 	}
 	if answer.Count = uint32(len(tokens)); err != nil {
 		answer.Failure = err.Error()
-	} else if len(tokens) <= s.description.Generation.Context {
+	} else if len(tokens) <= g.Context {
 		answer.Tokens = tokens
 	}
 	s.update(func() {

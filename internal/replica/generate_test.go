@@ -14,7 +14,7 @@ import (
 var (
 	generating = Description{
 		Batching: Batching{Policy: PolicyContinuous, MaxRows: 4},
-		Loaded:   Loaded{Lanes: 1, Generation: &Generation{Context: 6, Vocabulary: 256, Blocks: 4, BlockTokens: 2}},
+		Loaded:   Loaded{Lanes: 1, Generation: &Generation{Context: 6, Vocabulary: 256, PromptBytes: 100, Blocks: 4, BlockTokens: 2}},
 	}
 	oneChunk = []Chunk{{Position: 1, Tokens: []int32{7, 8}, Blocks: []int32{3, 0}, Sample: true, Sampling: Sampling{Temperature: 0.5, TopP: 1, Seed: 9}}}
 )

@@ -12,6 +12,9 @@ type Generation struct {
 	// Tokenizer is equal among the replicas whose tokens mean the same. A sequence
 	// is replayed on no others.
 	Tokenizer string `json:"tokenizer,omitempty"`
+	// PromptBytes is the most text that is worth tokenizing, since more could not fit
+	// the context. It is at most [MaxPromptBytes].
+	PromptBytes int `json:"prompt_bytes"`
 	// Each lane has a cache of Blocks blocks, which hold BlockTokens tokens each.
 	Blocks      int `json:"blocks"`
 	BlockTokens int `json:"block_tokens"`

@@ -22,6 +22,9 @@ const (
 	maxContext     = 1 << 20
 	maxCacheTokens = 1 << 24
 
+	// countedBytes is tokenized whatever the context, so that most prompts that are too long learn by how much.
+	countedBytes = 64 << 10
+
 	checkpointName = "checkpoint"
 )
 
@@ -75,6 +78,7 @@ func (g *Generate) open(maxRows int) (*model, error) {
 			return nil, fmt.Errorf("kernel.generate.%w", err)
 		}
 	}
+	m.generation.PromptBytes = min(max(countedBytes, m.generation.Longest()*m.tokenizer.LongestText()), replica.MaxPromptBytes)
 	s := &m.plan.Signature
 	s.Inputs, s.Outputs = stepTensors(m.generation)
 	s.Constants = append(s.Constants,

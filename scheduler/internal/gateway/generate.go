@@ -7,17 +7,18 @@ import (
 	"net/http"
 	"strings"
 
+	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 	"github.com/nomad-caravan/caravan/scheduler/internal/openai"
 )
 
 // generate answers a call from a kernel that generates.
-func (g *gateway) generate(ctx context.Context, c *openAICall) error {
+func (g *gateway) generate(ctx context.Context, c *openAICall, kernel *replica.Generation) error {
 	if c.route == openai.Embeddings {
 		return openai.BadParam("model", "%q generates text, and gives no embeddings", c.model.Name())
 	}
-	in, err := openai.ParseGeneration(c.route, c.in)
+	in, err := openai.ParseGeneration(c.route, c.in, kernel)
 	if err != nil {
 		return err
 	}

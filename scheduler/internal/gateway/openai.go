@@ -90,7 +90,7 @@ func (g *gateway) answerOpenAI(c *openAICall) error {
 		return openai.BadParam("model", "%q takes tensors: post them to /v2/models/%s/infer", c.model.Name(), c.model.Name())
 	}
 	if c.meter = c.model.Meter(c.arrived); d.Generation != nil {
-		return g.generate(ctx, c)
+		return g.generate(ctx, c, d.Generation)
 	}
 	return g.proxy(ctx, c)
 }

@@ -2,7 +2,6 @@ package openai
 
 import (
 	"bytes"
-	"cmp"
 	"encoding/json"
 	"errors"
 	"math/rand/v2"
@@ -19,6 +18,8 @@ const (
 	maxStops, maxStopBytes = 16, 1024
 	// leastTemperature is taken for 0, since a kernel would divide by it.
 	leastTemperature = 1e-5
+	// escapedBytes is the most JSON that one byte of text takes, as in \u0000.
+	escapedBytes = 6
 )
 
 // Generation is a request, as a kernel that generates takes it.
@@ -51,10 +52,14 @@ func (r Route) PromptParam() string {
 	return "prompt"
 }
 
-// ParseGeneration reads the rest of a completion or a chat. An error is a [*ParamError].
-// A request with no seed gets one here, since a replay must draw the same tokens.
-func ParseGeneration(route Route, r Request) (Generation, error) {
-	p := params{values: map[string][]byte{}}
+// ParseGeneration reads the rest of a completion or a chat, for that kernel. An error
+// is a [*ParamError]. A request with no seed gets one here, since a replay must draw
+// the same tokens.
+func ParseGeneration(route Route, r Request, kernel *replica.Generation) (Generation, error) {
+	p := params{values: map[string][]byte{}, longest: escapedBytes * max(kernel.PromptBytes, 2*maxStops*maxStopBytes)}
+	if len(r.Prompt) > p.longest {
+		return Generation{}, tooLong(route, len(r.Prompt), kernel)
+	}
 	_ = eachMember(r.Body, func(name []byte, from, to int) { // ParseRequest has read the same body.
 		if value := r.Body[from:to]; string(value) != "null" {
 			p.values[string(name)] = value
@@ -69,8 +74,8 @@ func ParseGeneration(route Route, r Request) (Generation, error) {
 		g.MaxTokens = defaultMaxTokens
 		g.Prompt.Text, g.Tokens = p.prompt()
 	}
-	if n := g.Prompt.Bytes(); n > replica.MaxPromptBytes {
-		p.fail(route.PromptParam(), "got %d bytes of text, want at most %d", n, replica.MaxPromptBytes).Code = PastContext
+	if n := g.Prompt.Bytes(); n > kernel.PromptBytes {
+		return g, tooLong(route, n, kernel)
 	}
 	for _, name := range []string{"max_tokens", "max_completion_tokens"} {
 		g.MaxTokens = int(p.number(name, float64(g.MaxTokens), "a whole number, 1 or more", func(n float64) bool { return n >= 1 && n == float64(int(n)) }))
@@ -80,37 +85,45 @@ func ParseGeneration(route Route, r Request) (Generation, error) {
 		IncludeUsage bool `json:"include_usage"`
 	}
 	p.read("stream_options", &options, `an object such as {"include_usage": true}`)
-	if g.IncludeUsage = options.IncludeUsage; p.err != nil {
-		return g, p.err
-	}
-	return g, nil
+	g.IncludeUsage = options.IncludeUsage
+	return g, p.err
 }
 
 // PastContext is the code that tells a client to shorten its prompt.
 const PastContext = "context_length_exceeded"
 
-// params is a body's fields that are not null, and the first mistake found in them.
-type params struct {
-	values map[string][]byte
-	err    *ParamError
-}
-
-func (p *params) fail(name, format string, args ...any) *ParamError {
-	err := BadParam(name, format, args...)
-	p.err = cmp.Or(p.err, err)
+func tooLong(route Route, bytes int, kernel *replica.Generation) error {
+	err := BadParam(route.PromptParam(), "the prompt does not fit the model's context: got %d bytes, want fewer than %d tokens", bytes, kernel.Longest())
+	err.Code = PastContext
 	return err
 }
 
-func (p *params) refuse(name, want string) {
-	got := "none"
-	if value := p.values[name]; value != nil {
-		got = string(value)
+// params is a body's fields that are not null, and the first mistake found in them.
+type params struct {
+	values map[string][]byte
+	// longest is the most JSON that is decoded, since a list of small values takes many times its size.
+	longest int
+	err     error
+}
+
+func (p *params) fail(name, format string, args ...any) {
+	if p.err == nil {
+		p.err = BadParam(name, format, args...)
 	}
-	_ = p.fail(name, "got %.60s, want %s", got, want)
+}
+
+func (p *params) refuse(name, want string) {
+	got := p.values[name]
+	if got == nil {
+		got = []byte("none")
+	}
+	p.fail(name, "got %.60s, want %s", got, want)
 }
 
 // is reports whether a field has the type that into points to, and if so reads it.
-func (p *params) is(name string, into any) bool { return json.Unmarshal(p.values[name], into) == nil }
+func (p *params) is(name string, into any) bool {
+	return len(p.values[name]) <= p.longest && json.Unmarshal(p.values[name], into) == nil
+}
 
 // read reads a field that may be absent, and reports whether it has.
 func (p *params) read(name string, into any, want string) bool {
@@ -164,7 +177,7 @@ func (p *params) stops() []string {
 	}
 	stops = slices.DeleteFunc(stops, func(stop string) bool { return stop == "" })
 	if len(stops) > maxStops || slices.ContainsFunc(stops, func(stop string) bool { return len(stop) > maxStopBytes }) {
-		_ = p.fail("stop", "want at most %d strings, of at most %d bytes each", maxStops, maxStopBytes)
+		p.fail("stop", "want at most %d strings, of at most %d bytes each", maxStops, maxStopBytes)
 	}
 	return stops
 }
@@ -174,10 +187,11 @@ func (p *params) prompt() (text string, tokens []int32) {
 	var list []json.RawMessage
 	if p.is("prompt", &list) && len(list) > 0 && bytes.ContainsAny(list[0][:1], `"[`) {
 		if p.values["prompt"] = list[0]; len(list) > 1 {
-			_ = p.fail("prompt", "got a list of %d prompts, want one in each request", len(list))
+			p.fail("prompt", "got a list of %d prompts, want one in each request", len(list))
 		}
 	}
-	if !p.is("prompt", &text) && (!p.is("prompt", &tokens) || len(tokens) == 0) {
+	// A null in a list would be read as token 0.
+	if !p.is("prompt", &text) && (!p.is("prompt", &tokens) || len(tokens) == 0 || bytes.Contains(p.values["prompt"], []byte("null"))) {
 		p.refuse("prompt", "a string or a list of tokens")
 	}
 	return text, tokens
@@ -197,11 +211,11 @@ func (p *params) messages() []replica.ChatMessage {
 			m.Role = "system"
 		}
 		if m.Role != "system" && m.Role != "user" && m.Role != "assistant" {
-			_ = p.fail("messages", "message %d: got the role %.40q, want system, developer, user or assistant", i, m.Role)
+			p.fail("messages", "message %d: got the role %.40q, want system, developer, user or assistant", i, m.Role)
 		}
 		content, err := textOf(m.Content)
 		if err != nil {
-			_ = p.fail("messages", "message %d: %w", i, err)
+			p.fail("messages", "message %d: %w", i, err)
 		}
 		messages[i] = replica.ChatMessage{Role: m.Role, Content: content}
 	}

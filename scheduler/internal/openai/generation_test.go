@@ -3,8 +3,11 @@ package openai
 import (
 	"errors"
 	"fmt"
+	"runtime"
 	"strings"
 	"testing"
+
+	"github.com/nomad-caravan/caravan/internal/replica"
 )
 
 func generation(t *testing.T, fields string) (Generation, error) {
@@ -16,7 +19,7 @@ func generation(t *testing.T, fields string) (Generation, error) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	return ParseGeneration(route, r)
+	return ParseGeneration(route, r, &replica.Generation{PromptBytes: 100})
 }
 
 func TestAGenerationIsReadAsClientsWriteIt(t *testing.T) {
@@ -43,6 +46,7 @@ func TestABadParameterIsNamed(t *testing.T) {
 		`"prompt":[]`:                      "prompt: got []",
 		`"prompt":7`:                       "prompt: got 7",
 		`"prompt":[1.5]`:                   "prompt: got [1.5]",
+		`"prompt":[1,null]`:                "prompt: got [1,null]",
 		`"prompt":["a","b"]`:               "prompt: got a list of 2 prompts",
 		`"prompt":"a","max_tokens":0`:      "max_tokens: got 0, want a whole number, 1 or more",
 		`"prompt":"a","max_tokens":1.5`:    "max_tokens: got 1.5",
@@ -61,11 +65,27 @@ func TestABadParameterIsNamed(t *testing.T) {
 		`"messages":[{"role":"tool","content":"a"}]`:                    `messages: message 0: got the role "tool"`,
 		`"messages":[{"role":"user","content":[{"type":"image_url"}]}]`: "messages: message 0: got a part that is not",
 		`"prompt":"a","stop":"` + strings.Repeat("x", 1025) + `"`:       "stop: want at most 16 strings",
-		`"prompt":"` + strings.Repeat("x", 1<<20+1) + `"`:               "prompt: got 1048577 bytes",
+		`"prompt":"` + strings.Repeat("x", 101) + `"`:                   "prompt: the prompt does not fit the model's context: got 101 bytes",
 	} {
 		_, err := generation(t, fields)
 		if bad, ok := errors.AsType[*ParamError](err); !ok || !strings.HasPrefix(bad.Error(), want) {
 			t.Errorf("%.80s: got %v, want %s", fields, err, want)
+		}
+	}
+}
+
+func TestAHugeListIsRefusedWithoutBeingDecoded(t *testing.T) {
+	for name, item := range map[string]string{"prompt": "1", "messages": "{}", "stop": `""`, "tools": "{}"} {
+		fields := fmt.Sprintf(`"prompt":"a",%q:[%s]`, name, strings.Repeat(item+",", 200_000)+item)
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		_, err := generation(t, fields)
+		runtime.ReadMemStats(&after)
+		if bad, ok := errors.AsType[*ParamError](err); !ok || bad.Param != name {
+			t.Errorf("%s: got %.100v", name, err)
+		}
+		if took := int(after.TotalAlloc - before.TotalAlloc); took > 4*len(fields) {
+			t.Errorf("%s: took %d bytes to refuse %d", name, took, len(fields))
 		}
 	}
 }

@@ -32,7 +32,7 @@ func Describe(maxRows int) replica.Description {
 		Batching: replica.Batching{Policy: replica.PolicyContinuous, MaxRows: maxRows},
 		Loaded: replica.Loaded{
 			Engine: "kernel", Backend: "cpu", Lanes: 1,
-			Generation: &replica.Generation{Context: 256, Vocabulary: Go + 1, Tokenizer: "bytes", Blocks: 1024, BlockTokens: 4},
+			Generation: &replica.Generation{Context: 256, Vocabulary: Go + 1, Tokenizer: "bytes", PromptBytes: 1000, Blocks: 1024, BlockTokens: 4},
 		},
 	}
 }

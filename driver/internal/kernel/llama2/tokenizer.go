@@ -78,6 +78,14 @@ func (t *Tokenizer) readToken(r io.Reader) error {
 // Size is how many tokens there are.
 func (t *Tokenizer) Size() int { return len(t.texts) }
 
+// LongestText is the most bytes that one token stands for.
+func (t *Tokenizer) LongestText() (n int) {
+	for _, text := range t.texts {
+		n = max(n, len(text))
+	}
+	return n
+}
+
 // Decode returns the token id, which is below Size, as it reads after the token previous.
 func (t *Tokenizer) Decode(previous, id int32) replica.Token {
 	switch {
