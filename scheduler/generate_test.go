@@ -169,7 +169,7 @@ func TestAKernelRefusesInOpenAIsForm(t *testing.T) {
 		route        openai.Route
 		fields, want string
 	}{
-		{openai.Completions, `"stream":true,"prompt":"` + long + `"`, `got 301 tokens, want at most 255.*"param":"prompt","code":"context_length_exceeded"`},
+		{openai.Completions, `"stream":true,"prompt":"` + long + `"`, `got 301 tokens, want fewer than 256.*"param":"prompt","code":"context_length_exceeded"`},
 		{openai.Chat, `"messages":[{"role":"user","content":"` + long + `"}]`, `"param":"messages","code":"context_length_exceeded"`},
 		{openai.Completions, `"prompt":"` + strings.Repeat(long, 4) + `"`, `got 1200 bytes, want fewer than 256 tokens.*"code":"context_length_exceeded"`},
 		{openai.Completions, `"prompt":""`, `nothing to repeat.*"param":"prompt"`},

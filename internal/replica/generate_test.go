@@ -121,7 +121,7 @@ func TestASchedulerThatKeepsAnIdleLaneIsCutOff(t *testing.T) {
 type greedy struct {
 	tenant
 	lanes  []uint32
-	wanted urgency
+	wanted Urgency
 	outbox []Message
 	steps  int
 }
@@ -129,19 +129,19 @@ type greedy struct {
 func (g *greedy) hear(m Message) {
 	switch m := m.(type) {
 	case Lend:
-		g.lanes, g.wanted = append(g.lanes, m.Lane), unasked
+		g.lanes, g.wanted = append(g.lanes, m.Lane), Unasked
 		g.outbox = append(g.outbox, Step{Lane: m.Lane})
 	case RecallLane:
 		if m.Firm {
 			g.lanes, g.outbox = g.lanes[1:], append(g.outbox, ReturnLane{g.lanes[0]})
 		}
 	}
-	need := soft
+	need := Soft
 	if len(g.lanes) == 0 {
-		need = firm
+		need = Firm
 	}
 	if need > g.wanted {
-		g.wanted, g.outbox = need, append(g.outbox, WantLane{Firm: need == firm})
+		g.wanted, g.outbox = need, append(g.outbox, WantLane{Firm: need == Firm})
 	}
 }
 

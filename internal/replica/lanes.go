@@ -6,19 +6,10 @@ import (
 	"slices"
 )
 
-// urgency is how hard a lane has been asked for, or asked back.
-type urgency int
-
-const (
-	unasked urgency = iota
-	soft
-	firm
-)
-
 // tenant is one scheduler's dealings with a landlord.
 type tenant struct {
 	*account
-	wants, owes urgency
+	wants, owes Urgency
 }
 
 // lease is who holds a lane, and since which of the landlord's leases.
@@ -60,11 +51,11 @@ func (l *landlord) leave(t *tenant) {
 }
 
 func (l *landlord) want(t *tenant, isFirm bool) {
-	if t.wants == unasked {
-		t.wants, l.waiting = soft, append(l.waiting, t)
+	if t.wants == Unasked {
+		t.wants, l.waiting = Soft, append(l.waiting, t)
 	}
 	if isFirm && l.held(t) == 0 { // If it holds one, the Lend crossed its WantLane.
-		t.wants = firm
+		t.wants = Firm
 	}
 	l.settle(t)
 }
@@ -89,7 +80,7 @@ func (l *landlord) finish(t *tenant, lane uint32) {
 func (l *landlord) takeBack(t *tenant, lane uint32) error {
 	err := l.checkIdle(t, lane)
 	if err == nil {
-		l.lanes[lane].holder, t.owes = nil, unasked
+		l.lanes[lane].holder, t.owes = nil, Unasked
 		l.settle(t)
 	}
 	return err
@@ -133,7 +124,7 @@ func (l *landlord) settle(last *tenant) {
 			l.waiting = slices.DeleteFunc(l.waiting, func(u *tenant) bool { return t == u })
 		}
 		l.leases++
-		l.lanes[i], t.wants = lease{holder: t, number: l.leases}, unasked
+		l.lanes[i], t.wants = lease{holder: t, number: l.leases}, Unasked
 		t.mail = append(t.mail, Lend{Lane: uint32(i)})
 	}
 	if len(l.waiting) > 0 {
@@ -143,17 +134,17 @@ func (l *landlord) settle(last *tenant) {
 
 func (l *landlord) recall(needy *tenant) {
 	held := slices.DeleteFunc(slices.Clone(l.lanes), func(lane lease) bool { return lane.holder == nil || lane.holder == needy })
-	if len(held) > 0 && !slices.ContainsFunc(l.tenants, func(t *tenant) bool { return t.owes == firm }) {
+	if len(held) > 0 && !slices.ContainsFunc(l.tenants, func(t *tenant) bool { return t.owes == Firm }) {
 		richest := slices.MinFunc(held, func(a, b lease) int {
 			return cmp.Or(cmp.Compare(l.held(b.holder), l.held(a.holder)), cmp.Compare(a.number, b.number))
 		}).holder
-		if needy.wants == firm || l.held(richest) > l.held(needy)+1 {
-			richest.owes, richest.mail = firm, append(richest.mail, RecallLane{Firm: true})
+		if needy.wants == Firm || l.held(richest) > l.held(needy)+1 {
+			richest.owes, richest.mail = Firm, append(richest.mail, RecallLane{Firm: true})
 		}
 	}
 	for _, t := range l.tenants {
-		if t.owes == unasked && l.held(t) > 0 && (t != needy || len(l.waiting) > 1) {
-			t.owes, t.mail = soft, append(t.mail, RecallLane{})
+		if t.owes == Unasked && l.held(t) > 0 && (t != needy || len(l.waiting) > 1) {
+			t.owes, t.mail = Soft, append(t.mail, RecallLane{})
 		}
 	}
 }

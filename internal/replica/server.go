@@ -143,7 +143,7 @@ func (s *Server) update(change func()) {
 			clear(p.mail)
 			p.mail = p.mail[:0]
 		}
-		s.setOwing(p, p.recalled > 0 || (s.draining || p.tenant.owes == firm) && p.running == 0)
+		s.setOwing(p, p.recalled > 0 || (s.draining || p.tenant.owes == Firm) && p.running == 0)
 	}
 }
 

@@ -46,6 +46,16 @@ type RecallLane struct {
 	Firm bool
 }
 
+// Urgency is how hard a lane has been asked for, or asked back. Both ends keep count of it.
+type Urgency int
+
+// A lane is Unasked for once a [WantLane] or a [RecallLane] has been answered.
+const (
+	Unasked Urgency = iota
+	Soft
+	Firm
+)
+
 // ReturnLane gives back a lane on which no step runs.
 type ReturnLane struct{ Lane uint32 }
 

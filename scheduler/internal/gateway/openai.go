@@ -63,7 +63,7 @@ func (g *gateway) serveOpenAI(c *openAICall) {
 	switch {
 	case err == nil, c.told:
 	case c.events != nil:
-		_ = c.events.Send(openai.NewErrorBody(err)) // Only a client that left can make it fail.
+		c.events.Fail(err)
 	default:
 		writeError(c.w, c.r, err)
 	}

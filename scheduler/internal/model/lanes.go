@@ -35,17 +35,8 @@ type generating struct {
 type tenancy struct {
 	lanes       []*lane
 	prompts     []prompt
-	wants, owes urgency
+	wants, owes replica.Urgency
 }
-
-// urgency is how hard a lane has been asked for, or asked back.
-type urgency int
-
-const (
-	unasked urgency = iota
-	soft
-	firm
-)
 
 // lane is one that a replica has lent.
 type lane struct {
@@ -132,17 +123,17 @@ func (r *Replica) borrow(number uint32) error {
 	}
 	// Each sequence that decodes takes one token of a step, so no more could run.
 	config := batch.LaneConfig{Sequences: d.Batching.MaxRows, Blocks: d.Generation.Blocks, BlockSize: d.Generation.BlockTokens}
-	r.lanes, r.wants = append(r.lanes, &lane{Lane: batch.NewLane(config), on: r, number: number}), unasked
+	r.lanes, r.wants = append(r.lanes, &lane{Lane: batch.NewLane(config), on: r, number: number}), replica.Unasked
 	return nil
 }
 
 func (r *Replica) recallLane(now time.Time, isFirm bool) {
 	switch {
-	case len(r.lanes) == 0 || r.owes == firm: // It has crossed its answer, or says nothing new.
+	case len(r.lanes) == 0 || r.owes == replica.Firm: // It has crossed its answer, or says nothing new.
 	case isFirm:
-		r.owes, slices.MinFunc(r.lanes, emptier).closes = firm, now.Add(shortestTurn)
+		r.owes, slices.MinFunc(r.lanes, emptier).closes = replica.Firm, now.Add(shortestTurn)
 	default:
-		r.owes = soft
+		r.owes = replica.Soft
 	}
 }
 
@@ -178,12 +169,12 @@ func (m *Model) moveOne(from *lane) {
 
 // returnLane answers a recall, once the sequences that wait have had their chance.
 func (m *Model) returnLane(r *Replica) {
-	if r.owes == unasked {
+	if r.owes == replica.Unasked {
 		return
 	}
 	if i := slices.IndexFunc(r.lanes, func(l *lane) bool { return l.Len() == 0 && l.betweenSteps() }); i >= 0 {
 		m.send(r, replica.ReturnLane{Lane: r.lanes[i].number})
-		r.lanes, r.owes = slices.Delete(r.lanes, i, i+1), unasked
+		r.lanes, r.owes = slices.Delete(r.lanes, i, i+1), replica.Unasked
 		for _, l := range r.lanes {
 			l.closes, l.overtime = time.Time{}, 0
 		}
@@ -195,15 +186,15 @@ func (m *Model) returnLane(r *Replica) {
 func (m *Model) wantLanes(head *Request) {
 	able := func(r *Replica) bool { return head != nil && !r.filtered && head.fits(r) }
 	since(&m.laneless, m.anyGenerator(able) && !m.anyGenerator(func(r *Replica) bool { return able(r) && len(r.lanes) > 0 }), m.now)
-	insist := !m.laneless.IsZero() && m.reached(m.laneless.Add(firmAfter)) && !m.anyGenerator(func(r *Replica) bool { return able(r) && r.wants == firm })
+	insist := !m.laneless.IsZero() && m.reached(m.laneless.Add(firmAfter)) && !m.anyGenerator(func(r *Replica) bool { return able(r) && r.wants == replica.Firm })
 	for _, c := range m.generators {
 		switch r := c.(*Replica); {
 		case !able(r):
 		case insist:
-			r.wants, insist = firm, false
+			r.wants, insist = replica.Firm, false
 			m.send(r, replica.WantLane{Firm: true})
-		case r.wants == unasked && len(r.lanes) < r.description.Lanes:
-			r.wants = soft
+		case r.wants == replica.Unasked && len(r.lanes) < r.description.Lanes:
+			r.wants = replica.Soft
 			m.send(r, replica.WantLane{})
 		}
 	}

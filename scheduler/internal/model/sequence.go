@@ -95,7 +95,7 @@ func checkLength(tokens int, g *replica.Generation) error {
 	if tokens < g.Longest() {
 		return nil
 	}
-	return fmt.Errorf("%w: got %d tokens, want at most %d, which leaves room for one more", ErrPastContext, tokens, g.Longest()-1)
+	return fmt.Errorf("%w: got %d tokens, want fewer than %d", ErrPastContext, tokens, g.Longest())
 }
 
 // checkTokens is for a prompt that the client has tokenized.

@@ -57,7 +57,7 @@ func TestAPromptThatCannotRunIsRefused(t *testing.T) {
 	b := w.addBird(d).lendAll()
 	long, fitting, empty := w.stream("1234567", 1), w.stream("123456", 1), w.stream("", 1)
 	b.finish()
-	w.wantEnd(long, api.Invalid, "got 8 tokens, want at most 7")
+	w.wantEnd(long, api.Invalid, "got 8 tokens, want fewer than 8")
 	w.wantEnd(empty, api.Invalid, "nothing to repeat")
 	w.wantWhole(fitting)
 

@@ -2,7 +2,6 @@ package openai
 
 import (
 	"bytes"
-	"encoding/json"
 	"time"
 )
 
@@ -74,18 +73,12 @@ func (c *Completion) WriteText(events *bytes.Buffer, text, finish string) {
 	}
 	f := c.frame
 	f.Choices, c.began = []choice{only}, true
-	f.write(events)
+	writeEvent(events, f)
 }
 
 // WriteUsage adds the event that follows the text, for a client that has asked for it.
 func (c *Completion) WriteUsage(events *bytes.Buffer, usage Usage) {
 	f := c.frame
 	f.Choices, f.Usage = []choice{}, &usage
-	f.write(events)
-}
-
-func (f frame) write(events *bytes.Buffer) {
-	events.WriteString("data: ")
-	_ = json.NewEncoder(events).Encode(f) // A buffer takes everything, and a frame is always valid.
-	events.WriteByte('\n')
+	writeEvent(events, f)
 }

@@ -48,13 +48,15 @@ func (e *EventWriter) Write(events []byte) (int, error) {
 	return n, nil
 }
 
-// Send sends a value as one event.
-func (e *EventWriter) Send(value any) error {
-	event := bytes.NewBufferString("data: ")
-	if err := json.NewEncoder(event).Encode(value); err != nil {
-		return err
-	}
-	event.WriteByte('\n')
-	_, err := e.Write(event.Bytes())
-	return err
+// Fail sends an error, as the stream's last event.
+func (e *EventWriter) Fail(err error) {
+	var event bytes.Buffer
+	writeEvent(&event, NewErrorBody(err))
+	_, _ = event.WriteTo(e) // Only a client that left can make it fail.
+}
+
+func writeEvent(events *bytes.Buffer, value any) {
+	events.WriteString("data: ")
+	_ = json.NewEncoder(events).Encode(value) // A buffer takes everything, and this package's values are all valid.
+	events.WriteByte('\n')
 }
