@@ -56,20 +56,24 @@ func (c *Call) Remove(i int, reason string) {
 	c.removals = append(c.removals, removal{c.remaining[i], reason})
 }
 
-// Statistic declares a figure that the step goes by, and returns the function
-// that reports it for a candidate. The name is a metric's label, so keep it fixed.
-func (c *Call) Statistic(name, unit string) func(i int, v float64) {
-	values := c.declare(name, unit)
-	return func(i int, v float64) { values[c.remaining[i]] = v }
-}
-
-func (c *Call) declare(name, unit string) []float64 {
+// Statistic declares a figure that the step goes by, and returns a slice in which
+// to report it for each of Candidates. The name is a metric's label, so keep it fixed.
+func (c *Call) Statistic(name, unit string) []float64 {
 	s := extend(&c.report.Statistics)
 	s.Name, s.Unit, s.Values = name, unit, slices.Grow(s.Values[:0], c.total)[:c.total]
 	for i := range s.Values {
 		s.Values[i] = math.NaN()
 	}
-	return s.Values
+	return s.Values[:len(c.Candidates)]
+}
+
+// alignStatistics moves each value to its candidate's place in the decision.
+func (c *Call) alignStatistics() {
+	for _, s := range c.report.Statistics {
+		for i := len(c.remaining) - 1; i >= 0 && c.remaining[i] > i; i-- {
+			s.Values[c.remaining[i]], s.Values[i] = s.Values[i], math.NaN()
+		}
+	}
 }
 
 // Logf adds a line to the decision. The scheduler logs it with the request's ID.

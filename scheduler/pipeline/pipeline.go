@@ -139,6 +139,7 @@ func (d *Decision) run(s *Stage) error {
 		err = call.validate(s)
 	}
 	if err == nil {
+		call.alignStatistics()
 		d.apply(s, report)
 		return nil
 	}

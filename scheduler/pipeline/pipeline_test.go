@@ -36,7 +36,7 @@ func utilization(call *pipeline.Call) error {
 	report := call.Statistic("utilization", "%")
 	for i, c := range call.Candidates {
 		v, _ := c.Figure(pipeline.Utilization)
-		report(i, v)
+		report[i] = v
 		call.Set(i, pipeline.Scale(v, 0, 100, 0, -1))
 	}
 	return nil

@@ -31,7 +31,7 @@ func RoundRobin(call *pipeline.Call) error {
 func InFlight(call *pipeline.Call) error {
 	report := call.Statistic("in flight", "rows")
 	for i, rows := range call.Figures(pipeline.InFlight) {
-		if report(i, rows); rows > 0 {
+		if report[i] = rows; rows > 0 {
 			call.Set(i, -soft(rows, 32))
 		}
 	}
@@ -47,7 +47,7 @@ func Load(call *pipeline.Call) error {
 		if !known(percent) || 100*busy[i] > percent {
 			percent = 100 * busy[i]
 		}
-		switch report(i, percent); {
+		switch report[i] = percent; {
 		case !known(percent):
 			call.Set(i, -1)
 		case rows[i] > 0:
@@ -73,7 +73,7 @@ func Performance(call *pipeline.Call) error {
 	}
 	report := call.Statistic("performance", "rows/s²")
 	for i, score := range scores {
-		if report(i, score); known(score) {
+		if report[i] = score; known(score) {
 			call.Set(i, 0.5*score/best)
 		} else {
 			call.Set(i, 0.6)
@@ -91,7 +91,7 @@ func Memory(call *pipeline.Call) error {
 			call.Set(i, -0.5)
 			continue
 		}
-		report(i, bytes/gib)
+		report[i] = bytes / gib
 		call.Set(i, soft(bytes/gib, 32))
 	}
 	return nil

@@ -43,7 +43,7 @@ func Prefix(call *pipeline.Call) error {
 		if use, known := c.Figure(pipeline.CacheUse); known {
 			worth -= pipeline.Scale(use, crowded, 1, 0, 1)
 		}
-		report(i, 100*cached)
+		report[i] = 100 * cached
 		call.Set(i, worth/2)
 	}
 	return nil

@@ -117,7 +117,7 @@ func (o Scale) Step() (pipeline.Step, error) {
 			activation := min(o.To[0], o.To[1])
 			if v, known := c.Figure(f); known {
 				activation = pipeline.Scale(v, o.From[0], o.From[1], o.To[0], o.To[1])
-				report(i, v)
+				report[i] = v
 			}
 			call.Set(i, activation)
 		}

@@ -39,8 +39,8 @@ func decision(t *testing.T) *pipeline.Decision {
 		}},
 		pipeline.Stage{Name: "w", Role: pipeline.Weigher, Step: func(call *pipeline.Call) error {
 			report := call.Statistic("heat", "C")
-			report(0, 70)
-			report(1, 50)
+			report[0] = 70
+			report[1] = 50
 			call.Set(1, 100)
 			return nil
 		}},

@@ -31,7 +31,7 @@ func FGD(call *pipeline.Call) error {
 		after.FreeCPU, after.Cards = node.FreeCPU, append(after.Cards[:0], node.Cards...)
 		after.Take(d, s.cards)
 		fall := float64(before-f.fragment(&after)) / float64(1000*f.typical.total)
-		report(i, fall)
+		report[i] = fall
 		call.Set(i, math.Floor(100/(1+math.Exp(-fall)))/1000)
 	}
 	return nil

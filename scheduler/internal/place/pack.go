@@ -46,7 +46,7 @@ func Pack(call *pipeline.Call) error {
 			price += float64(taken) * (scarcityWeight*k.scarcity + holeWeight*card.part(2*card.Free-taken))
 		}
 		added := f.waste(&then) - before
-		report(i, added/f.largest)
+		report[i] = added / f.largest
 		call.Set(i, -(added+price+fullnessWeight*then.usable)/f.largest)
 	}
 	return nil

@@ -19,7 +19,7 @@ func BestFit(call *pipeline.Call) error {
 		s := c.(*spot)
 		d := &s.placer.request.Demand
 		left := s.node.freeCards() - s.taken()
-		report(i, left)
+		report[i] = left
 		call.Set(i, math.Floor(100*(1-float64(s.node.FreeCPU-d.CPU)/cpuScale-left/cardScale)+1e-9)/1000)
 	}
 	preferFullestCard(call)
@@ -49,7 +49,7 @@ func Emptiest(call *pipeline.Call) error {
 		if len(s.cards) > 0 {
 			free = (s.free() + s.node.freeCards()/float64(len(s.node.Cards))) / 2
 		}
-		report(i, 100*free)
+		report[i] = 100 * free
 		call.Set(i, free)
 	}
 	return nil
@@ -74,7 +74,7 @@ func Apart(call *pipeline.Call) error {
 		if len(s.cards) == 0 || s.node.Cards[s.cards[0]].Replicas == 0 {
 			activation += 0.3
 		}
-		report(i, float64(s.node.Replicas))
+		report[i] = float64(s.node.Replicas)
 		call.Set(i, activation)
 	}
 	return nil
