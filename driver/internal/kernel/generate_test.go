@@ -12,6 +12,7 @@ import (
 	"github.com/nomad-caravan/caravan/internal/refllama"
 	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/internal/tensor"
+	"github.com/nomad-caravan/caravan/internal/testenv"
 )
 
 func TestFilesThatAreCutOffOrMismatchedAreRefusedByName(t *testing.T) {
@@ -231,4 +232,17 @@ void run(const caravan::Step& step) {
 CARAVAN_KERNEL(run, .scratch = bytes);`))
 	_, err := sampleAt(openGenerator(t, c, cpuHost()), 0, 0, Greedy)
 	wantError(t, err, "is taken")
+}
+
+func TestNoPromptThatFitsIsRefusedForItsBytes(t *testing.T) {
+	const context = 50_000
+	g := &Generate{Tokenizer: testenv.Data(t, "models/tok512.bin"), Context: context, CacheTokens: context}
+	m, err := g.open(1)
+	if err != nil {
+		t.Fatal(err)
+	}
+	prompt := "little" + strings.Repeat(" little", context-3) // No token is longer.
+	if tokens, most := len(m.tokenizer.Encode(prompt)), m.generation.PromptBytes; tokens >= context || len(prompt) > most || most > 2*len(prompt) {
+		t.Errorf("got a limit of %d bytes, and %d tokens in %d bytes", most, tokens, len(prompt))
+	}
 }
