@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 
@@ -36,10 +37,11 @@ func (m *machine) sandboxed(context.Context) error {
 		return err
 	}
 	fmt.Printf("as %s, with a root folder of its own: %v\n", user.Name, spec.OwnRoot)
+	env := exec.Cmd{Env: append(os.Environ(), "HOME="+home, "TMPDIR="+home)} // It keeps one value of each name.
 	pid, err := box.Start(sandbox.Command{
 		Path:  sandbox.Self,
 		Args:  []string{os.Args[0], "-examples", home, "-child", "ready"},
-		Env:   append([]string{"HOME=" + home, "TMPDIR=" + home}, os.Environ()...), // The first of a name wins.
+		Env:   env.Environ(),
 		Files: []*os.File{os.Stdin, os.Stdout, os.Stderr},
 	})
 	if err != nil {
