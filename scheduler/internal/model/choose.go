@@ -2,6 +2,7 @@ package model
 
 import (
 	"math"
+	"slices"
 	"time"
 
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
@@ -28,6 +29,7 @@ func (m *Model) Route(routing Routing) { m.routing = routing }
 
 // rank runs the pipeline for a batch that req leads. If it fails, so does req.
 func (m *Model) rank(req *Request, candidates []pipeline.Candidate) bool {
+	m.rotate(candidates)
 	err := m.routing.Pipeline.Run(pipeline.Request{
 		ID: req.ID, Model: m.name, Work: "inference", Now: m.now, Backlog: m.queue.Stats().Size,
 		Candidates: candidates, Measure: m.measure, Clock: m.routing.Clock,
@@ -43,6 +45,17 @@ func (m *Model) rank(req *Request, candidates []pipeline.Candidate) bool {
 		r.passed = r.filtered
 	}
 	return true
+}
+
+// rotate moves the replica that was last given work to the back. A tie goes to
+// the earliest, and so round robin, without the cost of a weigher.
+func (m *Model) rotate(candidates []pipeline.Candidate) {
+	i := slices.IndexFunc(candidates, func(c pipeline.Candidate) bool { return c.(*Replica).lastBatch == m.batches })
+	if i >= 0 && m.batches > 0 {
+		last := candidates[i]
+		copy(candidates[i:], candidates[i+1:])
+		candidates[len(candidates)-1] = last
+	}
 }
 
 // best returns the highest ranked of the candidates that are open and willing, or

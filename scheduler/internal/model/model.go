@@ -198,6 +198,7 @@ func (m *Model) review() {
 			newest = r
 		}
 	}
+	slices.SortStableFunc(m.ready, func(a, b pipeline.Candidate) int { return cmp.Compare(a.(*Replica).lastBatch, b.(*Replica).lastBatch) })
 	ready := len(m.ready) > 0
 	m.reviewServers()
 	m.reviewGenerators()

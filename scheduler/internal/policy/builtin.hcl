@@ -1,12 +1,10 @@
 # The pipelines that need no config. One of the same name in the config replaces it.
-# A small multiplier makes a weigher break ties.
 
 pipeline "routing" "default" {
   filter "failing" {}
   filter "slow" {}
   weigher "prefix" {}
   weigher "in_flight" {}
-  weigher "round_robin" { multiplier = 1e-6 }
 }
 
 pipeline "routing" "round_robin" {
@@ -18,28 +16,24 @@ pipeline "routing" "load" {
   filter "failing" {}
   filter "slow" {}
   weigher "load" {}
-  weigher "round_robin" { multiplier = 1e-6 }
 }
 
 pipeline "routing" "performance" {
   filter "failing" {}
   filter "slow" {}
   weigher "performance" {}
-  weigher "round_robin" { multiplier = 1e-6 }
 }
 
 pipeline "routing" "memory" {
   filter "failing" {}
   filter "slow" {}
   weigher "memory" {}
-  weigher "round_robin" { multiplier = 1e-6 }
 }
 
 pipeline "routing" "hybrid" {
   filter "failing" {}
   filter "slow" {}
   weigher "hybrid" {}
-  weigher "round_robin" { multiplier = 1e-6 }
 }
 
 # In placement a model's spread counts most, and then its affinities.
