@@ -73,14 +73,20 @@ func (m *Model) landPrompt(now time.Time, r *Replica, answer replica.Tokenized) 
 	return nil
 }
 
-// losePrompts gives each prompt that was on a lost replica one more try.
-func (m *Model) losePrompts(now time.Time, r *Replica, why error) {
+// losePrompts gives each prompt that was on a lost replica one more try. If the
+// replica was also running a step, that is the likelier cause, and it gets several.
+func (m *Model) losePrompts(now time.Time, r *Replica, why error, stepping bool) {
+	const mostExcuses = 3
 	for _, p := range r.prompts {
-		if p.req.suspect {
+		switch s := p.req.Sequence; {
+		case stepping && s.excuses < mostExcuses:
+			s.excuses++
+		case p.req.suspect:
 			m.fail(now, p.req, fmt.Errorf("replica %s is the second to fail while it read this prompt: %w", r.allocID(), why))
 			continue
+		default:
+			p.req.suspect = true
 		}
-		p.req.suspect = true
 		p.req.noteRetry()
 		m.untokenized = append(m.untokenized, p.req)
 	}

@@ -226,7 +226,7 @@ func (m *Model) watchReplicas() {
 		switch m.watchPrompts(r); {
 		case len(r.flights) > 0:
 			m.watchSilence(r)
-		case r.state == api.Draining && r.server.calls+r.sequences() == 0:
+		case r.state == api.Draining && r.server.calls+r.sequences()+len(r.prompts) == 0:
 			m.hangUp(m.now, r, errors.New("the replica has drained"))
 		}
 		if !r.hangUpAt.IsZero() && m.reached(r.hangUpAt) {

@@ -34,6 +34,7 @@ type Sequence struct {
 	Hear func(Said)
 
 	tokenizer string
+	excuses   int // the replicas lost under its prompt that it was not blamed for
 	generated int
 	text      text
 	// doubt is the tokens that were in a step that failed, while the request is a suspect.

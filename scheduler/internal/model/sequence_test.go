@@ -215,6 +215,27 @@ func TestAPromptGetsTwoTries(t *testing.T) {
 	w.wantWhole(once)
 }
 
+func TestAPromptIsNotBlamedForAStepOrADrain(t *testing.T) {
+	w, b := oneBird(t, 8)
+	w.stream("abc", 200)
+	b.run(3)
+	innocent := w.stream("def", 3)
+	for range 2 {
+		b.die()
+		b.restart()
+	}
+	b.finish()
+	w.wantWhole(innocent)
+
+	innocent = w.stream("ghi", 3)
+	b.die()
+	b.restart()
+	b.say(replica.Draining{})
+	if innocent.ended {
+		t.Errorf("a drain ended it: %v", innocent.err)
+	}
+}
+
 func TestSequencesLeaveADrainingReplicaAsSoonAsAnotherHasRoom(t *testing.T) {
 	w, old := oneBird(t, 8)
 	streams := []*stream{w.stream("abc", 200), w.stream("de", 200), w.stream("f", 200)}

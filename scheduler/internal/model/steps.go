@@ -244,7 +244,7 @@ func (m *Model) loseSequences(now time.Time, r *Replica, pieces []piece, why err
 		}
 		m.queue.Vacate(l.Lane)
 	}
-	m.losePrompts(now, r, why)
+	m.losePrompts(now, r, why, len(pieces) > 0)
 	if r.tenancy = (tenancy{}); len(pieces) > 0 {
 		r.failures++
 	}
