@@ -5,6 +5,9 @@ TOOLS := $(addprefix .tools/,bin/nomad bin/consul bin/nomad-1.9.7 bin/ptxas lib/
 INTEROP_PYTHON := .tools/bin/python-interop
 LLAMA_SERVER := .tools/env/llama.cpp/bin/llama-server
 
+# The lint target vets. To do it again would analyse every dependency for each kind of build.
+GO_TEST := go test -vet=off
+
 PYTHON_FILES = $(shell find . -name .tools -prune -o -name '*.py' -print)
 
 .PHONY: help build tools demo test interop bench lint generate gpu-check
@@ -21,19 +24,19 @@ demo: .tools/bin/nomad build ## Run the search example on a private cluster
 	PATH="$(CURDIR)/.tools/bin:$$PATH" go run ./internal/demo
 
 test: tools ## Run the unit tests, then the end-to-end tests on real Nomad and Consul
-	go test -race $$(go list ./... | grep -Ev '/e2e(/interop)?$$')
-	go test -run Published ./scheduler/... # These are too slow under the race detector.
-	go test -count=1 -parallel=4 -timeout=20m ./e2e
+	$(GO_TEST) -race $$(go list ./... | grep -Ev '/e2e(/interop)?$$')
+	$(GO_TEST) -run Published ./scheduler/internal/simulate # These are too slow under the race detector.
+	$(GO_TEST) -count=1 -parallel=4 -timeout=20m ./e2e
 
 interop: .tools/bin/nomad .tools/lib/libonnxruntime.so $(INTEROP_PYTHON) $(LLAMA_SERVER) ## Drive real clusters with the stock tritonclient and openai
-	CARAVAN_TEST_NO_SKIP=1 go test -count=1 -timeout=20m -v ./e2e/interop
+	CARAVAN_TEST_NO_SKIP=1 $(GO_TEST) -count=1 -timeout=20m -v ./e2e/interop
 
 bench: tools ## Run every benchmark, one package at a time
 	go test -p 1 -timeout=60m -run '^$$' -bench . ./...
 
 lint: $(INTEROP_PYTHON) ## Check the Go, go.mod and the Python
 	go vet ./...
-	go tool -modfile=tools/lint/go.mod golangci-lint run
+	GOGC=400 go tool -modfile=tools/lint/go.mod golangci-lint run
 	go mod tidy -diff
 	$(INTEROP_PYTHON) -m ruff format --no-cache --check $(PYTHON_FILES)
 	$(INTEROP_PYTHON) -m ruff check --no-cache --extend-select ANN,B,I,UP --ignore ANN401 $(PYTHON_FILES)

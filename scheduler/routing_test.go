@@ -56,7 +56,8 @@ func TestABadRoutingTagIsNamedToTheClient(t *testing.T) {
 }
 
 func TestAnAffinityKeyKeepsToItsReplica(t *testing.T) {
-	r, _ := startTagged(t, nil, unchanged, echo, echo, echo)
+	// The default pipeline would rightly move a key off a replica that the machine has stalled.
+	r, _ := startTagged(t, []string{"caravan.pipeline=round_robin"}, unchanged, echo, echo, echo)
 	homes := map[string]bool{}
 	for i := range 12 {
 		key := fmt.Sprint("user-", i%2)
