@@ -1,0 +1,147 @@
+# A scheduler on every client, as a system service. README.md says how to run it.
+
+variable "version" {
+  description = "Any label. Change it to restart the schedulers, one at a time, on the binary that is now installed."
+  type        = string
+  default     = ""
+}
+
+variable "bind" {
+  description = "The IP address to listen on."
+  type        = string
+  default     = "0.0.0.0"
+}
+
+variable "port" {
+  description = "The port to listen on, for HTTP and gRPC."
+  type        = number
+  default     = 8700
+}
+
+variable "tls" {
+  description = "Serve TLS. Without it, clients' keys cross the network in the clear."
+  type        = bool
+  default     = true
+}
+
+variable "consul" {
+  description = "Consul's address, if any replicas register there."
+  type        = string
+  default     = ""
+}
+
+variable "config" {
+  description = "More of the scheduler's config, as HCL."
+  type        = string
+  default     = ""
+}
+
+variable "caravan" {
+  description = "The binary on the clients. The exec driver finds it in /usr/local/bin or /usr/bin."
+  type        = string
+  default     = "caravan"
+}
+
+variable "driver" {
+  description = "exec or raw_exec."
+  type        = string
+  default     = "exec"
+}
+
+job "caravan" {
+  type = "system"
+
+  update {
+    max_parallel = 1
+  }
+
+  group "scheduler" {
+    network {
+      port "api" {
+        static = var.port
+      }
+    }
+
+    # Not tagged "caravan", which marks a replica.
+    service {
+      name     = "caravan"
+      port     = "api"
+      provider = "nomad"
+
+      check {
+        type     = "tcp"
+        interval = "5s"
+        timeout  = "2s"
+      }
+    }
+
+    task "scheduler" {
+      driver       = var.driver
+      kill_timeout = "30s" # Covers the scheduler's drain_timeout.
+
+      meta {
+        version = var.version
+      }
+
+      # Nomad's Task API, with the task's own identity, needs no token or certificate of yours.
+      identity {
+        env = true
+      }
+
+      env {
+        NOMAD_ADDR = "unix://${NOMAD_SECRETS_DIR}/api.sock"
+      }
+
+      # A scheduler reads keys and certificates again by itself. A restart from
+      # here would stop every scheduler at once.
+      dynamic "template" {
+        for_each = concat(["keys", "signing_key"], var.tls ? ["tls_cert", "tls_key"] : [])
+        content {
+          destination          = "secrets/${template.value}"
+          data                 = "{{ with nomadVar \"nomad/jobs/caravan\" }}{{ .${template.value} }}{{ end }}"
+          error_on_missing_key = true
+          change_mode          = "noop"
+        }
+      }
+
+      template {
+        destination = "local/scheduler.hcl"
+        data        = <<-EOT
+          listen           = "${var.bind}:${var.port}"
+          keys_file        = "{{ env "NOMAD_SECRETS_DIR" }}/keys"
+          signing_key_file = "{{ env "NOMAD_SECRETS_DIR" }}/signing_key"
+          {{ if ${var.tls} }}
+          tls {
+            cert_file = "{{ env "NOMAD_SECRETS_DIR" }}/tls_cert"
+            key_file  = "{{ env "NOMAD_SECRETS_DIR" }}/tls_key"
+          }
+          {{ end }}
+          {{ base64Decode "${base64encode(var.config)}" }}
+        EOT
+      }
+
+      dynamic "template" {
+        for_each = compact([var.consul])
+        content {
+          destination = "secrets/consul.env"
+          env         = true
+          change_mode = "noop"
+          data        = <<-EOT
+            CONSUL_HTTP_ADDR=${var.consul}
+            {{ with nomadVar "nomad/jobs/caravan" }}{{ with index . "consul_token" }}CONSUL_HTTP_TOKEN={{ . }}{{ end }}{{ end }}
+          EOT
+        }
+      }
+
+      config {
+        command = var.caravan
+        args    = ["scheduler", "--config", "${NOMAD_TASK_DIR}/scheduler.hcl"]
+      }
+
+      resources {
+        cpu    = 500
+        memory = 1024
+      }
+    }
+  }
+}
