@@ -29,6 +29,7 @@ type config struct {
 	Namespace    string   `json:"namespace"`
 	LogLevel     logLevel `json:"log_level"`
 	DrainTimeout duration `json:"drain_timeout"`
+	security
 
 	Queue struct {
 		MaxRequests count    `json:"max_requests"`
@@ -82,6 +83,7 @@ func loadConfig(path string, custom ...pipeline.Definition) (config, error) {
 	var pipelines hcl.Blocks
 	err := decodeFile(path, keys{
 		"listen": &c.Listen, "namespace": &c.Namespace, "log_level": &c.LogLevel, "drain_timeout": &c.DrainTimeout,
+		"keys_file": &c.KeysFile, "allow_anonymous": &c.AllowAnonymous, "tls": keys{"cert_file": &c.TLS.CertFile, "key_file": &c.TLS.KeyFile},
 		"queue": keys{
 			"max_requests": &c.Queue.MaxRequests, "max_bytes": &c.Queue.MaxBytes, "aging": &c.Queue.Aging, "replica_wait": &c.Queue.ReplicaWait,
 		},
@@ -110,7 +112,9 @@ func loadConfig(path string, custom ...pipeline.Definition) (config, error) {
 	case c.MQTT.URL == "" && c.MQTT != defaultConfig().MQTT:
 		err = errors.New(`mqtt.broker: got none, want a URL such as "tcp://127.0.0.1:1883"`)
 	default:
-		return c, nil
+		if err = c.validate(); err == nil {
+			return c, nil
+		}
 	}
 	return c, fmt.Errorf("%s: %w", path, err)
 }

@@ -31,6 +31,10 @@ func decodeFile(path string, into keys) error {
 	if err != nil {
 		return fmt.Errorf("read the config: %w", err)
 	}
+	return decodeText(text, path, into)
+}
+
+func decodeText(text []byte, path string, into keys) error {
 	// HCL ends no line at a lone CR, so a first comment would hide the whole file.
 	text = regexp.MustCompile("\r\n?").ReplaceAll(text, []byte("\n"))
 	file, diagnostics := hclsyntax.ParseConfig(text, path, hcl.InitialPos)

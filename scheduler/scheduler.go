@@ -21,7 +21,7 @@ import (
 // Commands returns this part of the command line. The pipelines in a config file
 // may use the given steps besides those that are built in.
 func Commands(steps ...pipeline.Definition) []*cobra.Command {
-	return []*cobra.Command{command(steps), simulation(steps), cli.Status(), cli.Wake(), cli.Explain(), cli.Request(), infer.Command()}
+	return []*cobra.Command{command(steps), simulation(steps), cli.Status(), cli.Wake(), cli.Explain(), cli.Request(), infer.Command(), keyCommand()}
 }
 
 func simulation(steps []pipeline.Definition) *cobra.Command {
@@ -51,7 +51,11 @@ and in Consul if CONSUL_HTTP_ADDR or the config file names one.`,
 					return fmt.Errorf("--listen: %w", err)
 				}
 			}
-			listener, err := net.Listen("tcp", string(c.Listen))
+			addr, err := c.listenAddr()
+			if err != nil {
+				return err
+			}
+			listener, err := net.ListenTCP("tcp", addr)
 			if err != nil {
 				return fmt.Errorf("%w; choose another address with --listen", err)
 			}

@@ -46,6 +46,11 @@ func serve(ctx context.Context, c config, listener net.Listener, log hclog.Logge
 	}
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	credentials, stop, err := followCredentials(c, registry, log)
+	if err != nil {
+		return err
+	}
+	defer stop()
 	decisions := monitor.New(registry, log, c.MQTT.settings())
 	defer decisions.Close()
 	routing := dispatch.Routing{Pipelines: c.Pipelines.Routing, Delay: c.Delay.Routing.limits(), Monitor: decisions.Observe}
@@ -54,14 +59,12 @@ func serve(ctx context.Context, c config, listener net.Listener, log hclog.Logge
 	placing := newPlacer(c, dispatcher, sources, decisions.Observe, log)
 	defer watch(sources, dispatcher, placing)()
 
-	server := newServer(c, dispatcher, placing, sources, registry, log)
+	server := newServer(c, credentials.guard(), dispatcher, placing, sources, registry, log)
 	defer server.Close()
 	log.Info("listening", "addr", listener.Addr(), "version", version.Number)
-	if addr, ok := listener.Addr().(*net.TCPAddr); ok && !addr.IP.IsLoopback() {
-		log.Warn("anyone who can reach this address can call every model, and steer every request")
-	}
+	c.warn(listener.Addr(), log)
 	failed := make(chan error, 1)
-	go func() { failed <- server.Serve(listener) }()
+	go func() { failed <- credentials.serve(server, listener) }()
 	select {
 	case err := <-failed:
 		return err
@@ -89,9 +92,9 @@ func newPlacer(c config, d *dispatch.Dispatcher, sources []discovery.Source, obs
 	}})
 }
 
-func newServer(c config, d *dispatch.Dispatcher, p *placer.Placer, sources []discovery.Source, metrics *prometheus.Registry, log hclog.Logger) *http.Server {
+func newServer(c config, guard gateway.Guard, d *dispatch.Dispatcher, p *placer.Placer, sources []discovery.Source, metrics *prometheus.Registry, log hclog.Logger) *http.Server {
 	g := gateway.Config{
-		Dispatcher: d, Placer: p, Metrics: metrics, Settings: c,
+		Dispatcher: d, Placer: p, Metrics: metrics, Settings: c, Guard: guard,
 		Timeout: c.Requests.Timeout.Duration, SilenceTimeout: c.Requests.SilenceTimeout.Duration, StallTimeout: c.Requests.StallTimeout.Duration,
 		MaxRequestBytes: int(c.Requests.MaxBytes), MaxReadingBytes: int(c.Requests.MaxReadingBytes),
 	}
@@ -102,6 +105,7 @@ func newServer(c config, d *dispatch.Dispatcher, p *placer.Placer, sources []dis
 	}
 	var protocols http.Protocols
 	protocols.SetHTTP1(true)
+	protocols.SetHTTP2(true)
 	protocols.SetUnencryptedHTTP2(true)
 	return &http.Server{
 		Handler: gateway.New(g), Protocols: &protocols,

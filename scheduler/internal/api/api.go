@@ -30,24 +30,26 @@ const (
 // Outcome is how a request ended. It is also a metric's label.
 type Outcome string
 
-// The outcomes. A request was never admitted to a queue if it has one of the last six.
+// The outcomes. A request was never admitted to a queue if it has one of the last eight.
 const (
-	Completed   Outcome = "completed"
-	Failed      Outcome = "failed"
-	Expired     Outcome = "expired"
-	Cancelled   Outcome = "cancelled"
-	Displaced   Outcome = "displaced"
-	Unavailable Outcome = "unavailable"
-	QueueFull   Outcome = "queue_full"
-	Invalid     Outcome = "invalid"
-	TooLarge    Outcome = "too_large"
-	Stalled     Outcome = "stalled"
-	Conflict    Outcome = "conflict"
-	NotFound    Outcome = "not_found"
+	Completed    Outcome = "completed"
+	Failed       Outcome = "failed"
+	Expired      Outcome = "expired"
+	Cancelled    Outcome = "cancelled"
+	Displaced    Outcome = "displaced"
+	Unavailable  Outcome = "unavailable"
+	QueueFull    Outcome = "queue_full"
+	Invalid      Outcome = "invalid"
+	TooLarge     Outcome = "too_large"
+	Stalled      Outcome = "stalled"
+	Conflict     Outcome = "conflict"
+	NotFound     Outcome = "not_found"
+	Forbidden    Outcome = "forbidden"
+	Unauthorized Outcome = "unauthorized"
 )
 
-// Outcomes lists them all.
-var Outcomes = []Outcome{Completed, Failed, Expired, Cancelled, Displaced, Unavailable, QueueFull, Invalid, TooLarge, Stalled, Conflict, NotFound}
+// Outcomes lists all that a request to a model can have. One that is [Unauthorized] never gets as far.
+var Outcomes = []Outcome{Completed, Failed, Expired, Cancelled, Displaced, Unavailable, QueueFull, Invalid, TooLarge, Stalled, Conflict, NotFound, Forbidden}
 
 // Error is a reason, with the outcome that it leads to.
 type Error struct {

@@ -14,6 +14,7 @@ import (
 	"strconv"
 	"strings"
 	"time"
+	"unicode"
 )
 
 const (
@@ -26,22 +27,33 @@ const (
 type Client struct {
 	base, token string
 	http        http.Client
+	// broken is why no call can be made.
+	broken error
 }
 
 // NewClient returns a client for CARAVAN_ADDR, a URL or a host and port, that
-// sends CARAVAN_TOKEN.
+// sends CARAVAN_TOKEN and trusts the CA in the file CARAVAN_CACERT.
 func NewClient() *Client {
 	base := cmp.Or(strings.TrimSpace(os.Getenv("CARAVAN_ADDR")), DefaultAddr)
-	if !strings.Contains(base, "://") {
+	caFile := strings.TrimSpace(os.Getenv("CARAVAN_CACERT"))
+	switch {
+	case strings.Contains(base, "://"):
+	case caFile != "":
+		base = "https://" + base
+	default:
 		base = "http://" + base
 	}
 	transport := http.DefaultTransport.(*http.Transport).Clone()
 	transport.MaxIdleConns, transport.MaxIdleConnsPerHost, transport.DisableCompression = 0, idleConnections, true
-	return &Client{
+	c := &Client{
 		base:  strings.TrimRight(base, "/"),
 		token: strings.TrimSpace(os.Getenv("CARAVAN_TOKEN")),
 		http:  http.Client{Transport: transport},
 	}
+	if transport.TLSClientConfig, c.broken = trusting(caFile); strings.ContainsFunc(c.token, unicode.IsSpace) {
+		c.broken = fmt.Errorf("%w: CARAVAN_TOKEN has several words, want only the key", ErrSetup)
+	}
+	return c
 }
 
 // Close hangs up the connections that are idle.
@@ -72,6 +84,9 @@ func (c *Client) Do(ctx context.Context, method, path string, header http.Header
 // Open sends a request to an escaped path. The caller must close the reply's body.
 // The error for any status but 200 is a [*Refusal].
 func (c *Client) Open(ctx context.Context, method, path string, header http.Header, body []byte) (*http.Response, error) {
+	if c.broken != nil {
+		return nil, c.broken
+	}
 	req, err := http.NewRequestWithContext(ctx, method, c.base+path, bytes.NewReader(body))
 	if err != nil {
 		return nil, fmt.Errorf("CARAVAN_ADDR: %w", err)
@@ -87,22 +102,32 @@ func (c *Client) Open(ctx context.Context, method, path string, header http.Head
 		if e, ok := errors.AsType[*url.Error](err); ok {
 			err = e.Err
 		}
-		return nil, fmt.Errorf("reach the scheduler at %s (set CARAVAN_ADDR to name another): %w", req.URL.Host, err)
+		return nil, unreachable(req.URL.Host, err)
 	}
 	if resp.StatusCode != http.StatusOK {
 		defer resp.Body.Close()
-		return nil, refusal(resp)
+		return nil, c.refusal(resp)
 	}
 	return resp, nil
 }
 
-func refusal(resp *http.Response) *Refusal {
+func (c *Client) refusal(resp *http.Response) error {
+	if wantsTLS(resp) {
+		return fmt.Errorf("%w at %s: it serves only TLS; set CARAVAN_ADDR=https://%[2]s", ErrSetup, resp.Request.URL.Host)
+	}
 	var body struct{ Error any }
 	_ = json.NewDecoder(io.LimitReader(resp.Body, maxErrorBytes)).Decode(&body) // A proxy's page leaves the status to speak.
 	if inOpenAIsForm, ok := body.Error.(map[string]any); ok {
 		body.Error = inOpenAIsForm["message"]
 	}
 	message, _ := body.Error.(string)
+	switch {
+	case resp.StatusCode != http.StatusUnauthorized, resp.Header.Get(HeaderReplica) != "": // A server may want a key of its own.
+	case c.token == "":
+		message = "the scheduler wants an API key: set CARAVAN_TOKEN"
+	default:
+		message = "CARAVAN_TOKEN was refused: " + cmp.Or(message, resp.Status)
+	}
 	seconds, _ := strconv.Atoi(resp.Header.Get("Retry-After"))
 	return &Refusal{Status: resp.StatusCode, Message: cmp.Or(message, http.StatusText(resp.StatusCode)), RetryAfter: time.Duration(seconds) * time.Second}
 }

@@ -66,7 +66,7 @@ func (w waiter) check(ctx context.Context) (pending string, err error) {
 	case refused && (refusal.Status == http.StatusNotFound || refusal.Status == http.StatusServiceUnavailable):
 		_, err := w.checkRolls(ctx, w.name)
 		return refusal.Message, err
-	case refused:
+	case refused, errors.Is(err, api.ErrSetup):
 		return "", err
 	case err != nil: // The scheduler may be starting too.
 		return err.Error(), nil

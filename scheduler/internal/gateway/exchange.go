@@ -30,8 +30,8 @@ const maxIDBytes = 128
 
 var serverMetadata = kserve.ServerMetadata{Name: "caravan", Version: version.Number, Extensions: []string{"binary_tensor_data"}}
 
-func (g *gateway) model(name, version string) (*dispatch.Model, error) {
-	m, err := g.Dispatcher.Model(name)
+func (g *gateway) model(ctx context.Context, name, version string) (*dispatch.Model, error) {
+	m, err := g.permitted(ctx, name)
 	if err == nil && version != "" && version != modelVersion {
 		return nil, api.Errorf(api.NotFound, "model %q has no version %.40q; its only version is %q", m.Name(), version, modelVersion)
 	}
@@ -39,7 +39,7 @@ func (g *gateway) model(name, version string) (*dispatch.Model, error) {
 }
 
 func (g *gateway) metadata(ctx context.Context, name, version string) (kserve.ModelMetadata, error) {
-	m, err := g.model(name, version)
+	m, err := g.model(ctx, name, version)
 	if err == nil {
 		err = m.Await(ctx, time.Now().Add(g.Timeout))
 	}
@@ -83,8 +83,10 @@ type exchange struct {
 }
 
 // begin reads the headers, and gives the reply its ID. The exchange must be ended even if it fails.
-func (g *gateway) begin(x *exchange, header, reply http.Header) error {
+func (g *gateway) begin(x *exchange, r *http.Request, reply http.Header) error {
+	header := r.Header
 	x.arrived = time.Now()
+	x.request.Priority = min(batch.Normal, keyOf(r.Context()).Ceiling())
 	x.request.Deadline = x.arrived.Add(g.Timeout)
 	id := header.Get(api.HeaderRequestID)
 	bad := len(id) > maxIDBytes || strings.ContainsFunc(id, func(r rune) bool { return r < ' ' || r > '~' })
@@ -124,6 +126,9 @@ func (g *gateway) run(ctx context.Context, x *exchange, in kserve.Request, bodyB
 	}
 	if in.Priority > 0 && !x.hasPriority { // Triton counts down from 1.
 		req.Priority = batch.Critical - batch.Priority(min(in.Priority-1, uint64(batch.Critical-batch.Low)))
+	}
+	if err := checkPriority(keyOf(ctx), req.Priority); err != nil {
+		return kserve.Response{}, err
 	}
 	if in.Timeout > 0 && !x.hasTimeout {
 		req.Deadline, x.hasTimeout = x.arrived.Add(in.Timeout), true

@@ -33,6 +33,7 @@ type Config struct {
 	Placer *placer.Placer
 	// Settings is the scheduler's configuration, as /api/v1/config shows it.
 	Settings any
+	Guard    Guard
 
 	// Timeout is for a request that names none. One to a language model then has no
 	// deadline, and is given up only after SilenceTimeout with no progress.
@@ -63,20 +64,19 @@ func New(c Config) http.Handler {
 	g.mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
 		writeError(w, r, api.Errorf(api.NotFound, "no route %.200q; see /v1/models, /v2, /api/v1/status and /metrics", r.URL.Path))
 	})
-
-	protection := http.NewCrossOriginProtection()
-	protection.SetDenyHandler(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		writeJSON(w, http.StatusForbidden, errorBody(r, api.Errorf(api.Invalid, "a web page of another origin may not send this request")))
-	}))
-	return protection.Handler(g)
+	return newGuard(c.Guard, c.Metrics, g)
 }
 
 func (g *gateway) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	if r.ProtoMajor == 2 && strings.HasPrefix(r.Header.Get("Content-Type"), "application/grpc") {
+	if isGRPC(r) {
 		g.serveGRPC(w, r)
 		return
 	}
 	g.mux.ServeHTTP(w, r)
+}
+
+func isGRPC(r *http.Request) bool {
+	return r.ProtoMajor == 2 && strings.HasPrefix(r.Header.Get("Content-Type"), "application/grpc")
 }
 
 // handle routes a path, and answers other methods in the protocol's own form.
@@ -106,21 +106,24 @@ var statuses = map[api.Outcome]struct {
 	http int
 	grpc codes.Code
 }{
-	api.Invalid:     {http.StatusBadRequest, codes.InvalidArgument},
-	api.NotFound:    {http.StatusNotFound, codes.NotFound},
-	api.Stalled:     {http.StatusRequestTimeout, codes.DeadlineExceeded},
-	api.Conflict:    {http.StatusConflict, codes.AlreadyExists},
-	api.TooLarge:    {http.StatusRequestEntityTooLarge, codes.ResourceExhausted},
-	api.QueueFull:   {http.StatusTooManyRequests, codes.ResourceExhausted},
-	api.Displaced:   {http.StatusTooManyRequests, codes.ResourceExhausted},
-	api.Cancelled:   {statusCancelled, codes.Canceled},
-	api.Failed:      {http.StatusBadGateway, codes.Internal},
-	api.Unavailable: {http.StatusServiceUnavailable, codes.Unavailable},
-	api.Expired:     {http.StatusGatewayTimeout, codes.DeadlineExceeded},
+	api.Invalid:      {http.StatusBadRequest, codes.InvalidArgument},
+	api.Unauthorized: {http.StatusUnauthorized, codes.Unauthenticated},
+	api.Forbidden:    {http.StatusForbidden, codes.PermissionDenied},
+	api.NotFound:     {http.StatusNotFound, codes.NotFound},
+	api.Stalled:      {http.StatusRequestTimeout, codes.DeadlineExceeded},
+	api.Conflict:     {http.StatusConflict, codes.AlreadyExists},
+	api.TooLarge:     {http.StatusRequestEntityTooLarge, codes.ResourceExhausted},
+	api.QueueFull:    {http.StatusTooManyRequests, codes.ResourceExhausted},
+	api.Displaced:    {http.StatusTooManyRequests, codes.ResourceExhausted},
+	api.Cancelled:    {statusCancelled, codes.Canceled},
+	api.Failed:       {http.StatusBadGateway, codes.Internal},
+	api.Unavailable:  {http.StatusServiceUnavailable, codes.Unavailable},
+	api.Expired:      {http.StatusGatewayTimeout, codes.DeadlineExceeded},
 }
 
 func writeError(w http.ResponseWriter, r *http.Request, err error) {
 	setRetryAfter(w.Header(), err)
+	setRefusal(w.Header(), r, api.OutcomeOf(err))
 	writeJSON(w, statuses[api.OutcomeOf(err)].http, errorBody(r, err))
 }
 

@@ -53,7 +53,7 @@ func (g *gateway) serveGRPC(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("Grpc-Accept-Encoding", "gzip,deflate")
 	if r.URL.Path == pb.GRPCInferenceService_ModelInfer_FullMethodName {
 		c := &call{header: http.Header{}}
-		badHeader := g.begin(&c.exchange, r.Header, c.header)
+		badHeader := g.begin(&c.exchange, r, c.header)
 		c.err = cmp.Or(g.readCall(c, w, r, encoding), badHeader)
 		r = r.Clone(context.WithValue(r.Context(), callKey{}, c))
 		r.Body = io.NopCloser(bytes.NewReader(make([]byte, prefixBytes)))
@@ -112,7 +112,7 @@ func (g *gateway) answerCall(ctx context.Context, c *call) (out kserve.Response,
 	if c.err != nil && c.name == "" {
 		return out, c.err
 	}
-	c.model, err = g.model(c.name, c.version)
+	c.model, err = g.model(ctx, c.name, c.version)
 	if err = cmp.Or(err, c.err); err != nil {
 		return out, err
 	}
@@ -129,8 +129,11 @@ func (s grpcService) ServerReady(context.Context, *pb.Empty) (*pb.Verdict, error
 	return &pb.Verdict{Yes: s.Dispatcher.Ready() == nil}, nil
 }
 
-func (s grpcService) ModelReady(_ context.Context, name *pb.ModelName) (*pb.Verdict, error) {
-	m, err := s.model(name.Name, name.Version)
+func (s grpcService) ModelReady(ctx context.Context, name *pb.ModelName) (*pb.Verdict, error) {
+	m, err := s.model(ctx, name.Name, name.Version)
+	if api.OutcomeOf(err) == api.Forbidden {
+		return nil, grpcError(err)
+	}
 	return &pb.Verdict{Yes: err == nil && m.Ready()}, nil
 }
 

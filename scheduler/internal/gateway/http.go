@@ -11,8 +11,8 @@ import (
 func (g *gateway) routeKServe() {
 	g.handleJSON(http.MethodGet, "/v2", func(*http.Request) (any, error) { return serverMetadata, nil })
 	g.handleJSON(http.MethodGet, "/v2/health/live", func(*http.Request) (any, error) { return map[string]bool{"live": true}, nil })
-	g.handleJSON(http.MethodGet, "/v2/health/ready", func(*http.Request) (any, error) {
-		return map[string]bool{"ready": true}, g.Dispatcher.Ready()
+	g.handleJSON(http.MethodGet, "/v2/health/ready", func(r *http.Request) (any, error) {
+		return map[string]bool{"ready": true}, discreet(r.Context(), g.Dispatcher.Ready())
 	})
 	for _, path := range []string{"/v2/models/{model}", "/v2/models/{model}/versions/{version}"} {
 		g.handleJSON(http.MethodGet, path, func(r *http.Request) (any, error) {
@@ -24,7 +24,7 @@ func (g *gateway) routeKServe() {
 }
 
 func (g *gateway) modelReady(r *http.Request) (any, error) {
-	m, err := g.model(r.PathValue("model"), r.PathValue("version"))
+	m, err := g.model(r.Context(), r.PathValue("model"), r.PathValue("version"))
 	if err != nil {
 		return nil, err
 	}
@@ -47,8 +47,8 @@ func (g *gateway) infer(w http.ResponseWriter, r *http.Request) {
 }
 
 func (g *gateway) answer(x *exchange, w http.ResponseWriter, r *http.Request) (body kserve.Body, err error) {
-	badHeader := g.begin(x, r.Header, w.Header())
-	x.model, err = g.model(r.PathValue("model"), r.PathValue("version"))
+	badHeader := g.begin(x, r, w.Header())
+	x.model, err = g.model(r.Context(), r.PathValue("model"), r.PathValue("version"))
 	if err = cmp.Or(err, badHeader); err != nil {
 		return body, err
 	}

@@ -19,7 +19,7 @@ const openAIPrefix = "/v1/"
 func (g *gateway) routeOpenAI() {
 	g.handleJSON(http.MethodGet, "/v1/models", g.listModels)
 	g.handleJSON(http.MethodGet, "/v1/models/{model...}", func(r *http.Request) (any, error) {
-		m, err := g.languageModel(r.PathValue("model"))
+		m, err := g.languageModel(r.Context(), r.PathValue("model"))
 		if err != nil {
 			return nil, err
 		}
@@ -97,7 +97,7 @@ func (g *gateway) answerOpenAI(c *openAICall) error {
 
 // readOpenAI reads the headers and the body, and finds the model.
 func (g *gateway) readOpenAI(c *openAICall) error {
-	badHeader := g.begin(&c.exchange, c.r.Header, c.w.Header())
+	badHeader := g.begin(&c.exchange, c.r, c.w.Header())
 	body, err := g.readBody(c.w, c.r, c.r.Header.Get("Content-Encoding"))
 	if err != nil {
 		return err
@@ -107,12 +107,12 @@ func (g *gateway) readOpenAI(c *openAICall) error {
 		return malformed(err)
 	}
 	c.request.Bytes = cap(body)
-	c.model, err = g.languageModel(c.in.Model)
-	return cmp.Or(err, badHeader, c.in.Mistake)
+	c.model, err = g.languageModel(c.r.Context(), c.in.Model)
+	return cmp.Or(err, badHeader, c.in.Mistake, checkServerPriority(keyOf(c.r.Context()), c.in))
 }
 
-func (g *gateway) languageModel(name string) (*dispatch.Model, error) {
-	m, err := g.Dispatcher.Model(name)
+func (g *gateway) languageModel(ctx context.Context, name string) (*dispatch.Model, error) {
+	m, err := g.permitted(ctx, name)
 	if api.OutcomeOf(err) == api.NotFound {
 		err = &api.Error{Outcome: api.NotFound, Err: &openai.ParamError{Param: "model", Code: "model_not_found", Err: errors.Unwrap(err)}}
 	}
@@ -131,14 +131,14 @@ func listingOf(m *dispatch.Model) modelListing {
 }
 
 // listModels leaves out those that are known to take tensors, since chat programs offer all that it lists.
-func (g *gateway) listModels(*http.Request) (any, error) {
-	data := []modelListing{}
+func (g *gateway) listModels(r *http.Request) (any, error) {
+	data, key := []modelListing{}, keyOf(r.Context())
 	for _, m := range g.Dispatcher.Models() {
-		if d := m.Description(); d == nil || !takesTensors(d) {
+		if d := m.Description(); (d == nil || !takesTensors(d)) && key.MayCall(g.Dispatcher.Resolve(m.Name())) {
 			data = append(data, listingOf(m))
 		}
 	}
-	return map[string]any{"object": "list", "data": data}, g.Dispatcher.Ready()
+	return map[string]any{"object": "list", "data": data}, discreet(r.Context(), g.Dispatcher.Ready())
 }
 
 // errorBody describes err in the protocol that the request speaks.

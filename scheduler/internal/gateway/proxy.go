@@ -42,6 +42,7 @@ type relay struct {
 func (g *gateway) proxy(ctx context.Context, c *openAICall) error {
 	header := c.r.Header.Clone()
 	dropHopHeaders(header)
+	g.dropKeys(header)
 	header.Del("Content-Encoding") // The body has been inflated,
 	header.Del("Accept-Encoding")  // and the reply must be read.
 	header.Set("Content-Type", "application/json")

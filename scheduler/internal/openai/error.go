@@ -43,8 +43,10 @@ func NewErrorBody(err error) ErrorBody {
 	outcome := api.OutcomeOf(err)
 	e := Error{Message: err.Error(), Type: "server_error", Code: string(outcome)}
 	switch outcome {
-	case api.Invalid, api.NotFound, api.TooLarge, api.Stalled, api.Conflict:
+	case api.Invalid, api.NotFound, api.TooLarge, api.Stalled, api.Conflict, api.Forbidden:
 		e.Type = "invalid_request_error"
+	case api.Unauthorized:
+		e.Type, e.Code = "invalid_request_error", "invalid_api_key"
 	case api.QueueFull, api.Displaced:
 		e.Type = "rate_limit_error"
 	}

@@ -31,6 +31,8 @@ type Request struct {
 	Body   []byte
 	Model  string
 	Stream bool
+	// HasPriority is for a "priority" other than the servers' default of 0.
+	HasPriority bool
 	// Prompt is the JSON of "prompt", or of a chat's "messages". Each is nil if it is absent.
 	Prompt, Tools []byte
 	// Mistake, unless nil, is a [*ParamError] for a parameter that no model should be sent, or woken for.
@@ -50,6 +52,8 @@ func ParseRequest(route Route, body []byte) (Request, error) {
 			model, r.modelFrom, r.modelTo = value, from, to
 		case string(name) == "stream":
 			stream = value
+		case string(name) == "priority" && string(value) != "0" && value[0] != 'n':
+			r.HasPriority = true
 		case route == Completions && string(name) == "prompt", route == Chat && string(name) == "messages":
 			r.Prompt = value
 		case route == Chat && string(name) == "tools":

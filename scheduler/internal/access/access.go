@@ -1,0 +1,79 @@
+// Package access says what the holder of an API key may do. It knows keys only by
+// their hashes, so neither a keys file nor a scheduler's memory gives one away.
+package access
+
+import (
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"regexp"
+
+	"github.com/nomad-caravan/caravan/scheduler/batch"
+)
+
+const secretPrefix = "cvn_"
+
+// NewSecret returns a key as its holder sends it. It has 128 random bits, which no
+// one can guess from a hash, so the hash need be neither slow nor salted.
+func NewSecret() string { return secretPrefix + rand.Text() }
+
+// SecretPattern finds what [NewSecret] returns, where it does not belong.
+var SecretPattern = regexp.MustCompile(secretPrefix + "[A-Z2-7]{26}")
+
+// Hash stands for a secret.
+type Hash [sha256.Size]byte
+
+// HashOf returns a secret's hash.
+func HashOf(secret string) Hash { return sha256.Sum256([]byte(secret)) }
+
+func (h Hash) String() string { return hex.EncodeToString(h[:]) }
+
+// UnmarshalText does not quote what it refuses, which may be the secret itself.
+func (h *Hash) UnmarshalText(text []byte) error {
+	sum, err := hex.AppendDecode(nil, text)
+	if err != nil || len(sum) != len(h) {
+		return errors.New("want the key's SHA-256 as 64 hexadecimal digits, as `caravan key new` prints it")
+	}
+	if *h = Hash(sum); *h == HashOf("") {
+		return errors.New("got the hash of an empty key")
+	}
+	return nil
+}
+
+// Key is what one secret allows. The zero value allows nothing.
+type Key struct {
+	Name   string
+	Models []Pattern
+	// MaxPriority is the highest that its requests may have.
+	MaxPriority batch.Priority
+	// Metrics allows /metrics, which names every model.
+	Metrics bool
+	// Admin allows everything.
+	Admin bool
+}
+
+// Keys is never changed once it is in use. The time that a search takes tells of
+// a hash at most, and nothing of a secret.
+type Keys map[Hash]*Key
+
+// MayCall reports whether the key allows a model, whether or not there is one.
+func (k *Key) MayCall(namespace, name string) bool {
+	if k.Admin {
+		return true
+	}
+	for _, p := range k.Models {
+		if match(p.namespace, namespace) && match(p.name, name) {
+			return true
+		}
+	}
+	return false
+}
+
+// Ceiling is the highest priority that the key allows.
+func (k *Key) Ceiling() batch.Priority {
+	if k.Admin {
+		return batch.Critical
+	}
+	return k.MaxPriority
+}

@@ -1,0 +1,43 @@
+package access
+
+import (
+	"fmt"
+	"strings"
+)
+
+// Pattern is a model's name as a client writes it, NAME or NAME@NAMESPACE, where a *
+// stands for any text within its part. So a bare pattern stays in the scheduler's
+// own namespace, as a bare name does.
+type Pattern struct{ written, namespace, name string }
+
+// ParsePattern takes the namespace of bare names.
+func ParsePattern(written, namespace string) (Pattern, error) {
+	written = strings.TrimSpace(written)
+	p := Pattern{written: written, namespace: namespace, name: written}
+	if at := strings.LastIndexByte(written, '@'); at >= 0 {
+		p.name, p.namespace = written[:at], written[at+1:]
+	}
+	// The signs of a list, or of a richer kind of pattern, would match nothing in silence.
+	if p.name == "" || p.namespace == "" || strings.ContainsAny(written, ",?[]{}|^$\\") {
+		return p, fmt.Errorf(`got %q, want one NAME or NAME@NAMESPACE, where only * is special, such as "llama-*" or "*@team"`, written)
+	}
+	return p, nil
+}
+
+func (p Pattern) String() string { return p.written }
+
+// match differs from path.Match in that a * passes a slash, as in "meta-llama/Llama-3".
+func match(pattern, text string) bool {
+	literal, pattern, starred := strings.Cut(pattern, "*")
+	if !starred {
+		return text == literal
+	}
+	text, found := strings.CutPrefix(text, literal)
+	for found {
+		if literal, pattern, starred = strings.Cut(pattern, "*"); !starred {
+			return strings.HasSuffix(text, literal)
+		}
+		_, text, found = strings.Cut(text, literal)
+	}
+	return false
+}

@@ -1,0 +1,152 @@
+package gateway
+
+import (
+	"context"
+	"net/http"
+	"net/netip"
+	"net/url"
+	"strconv"
+	"strings"
+	"sync/atomic"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/nomad-caravan/caravan/scheduler/batch"
+	"github.com/nomad-caravan/caravan/scheduler/internal/access"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/kserve/pb"
+)
+
+// Guard says whom a gateway lets in. The zero value is anyone who calls it by a loopback name.
+type Guard struct {
+	// Keys, unless nil, holds those that are in force. A caller must have one.
+	Keys *atomic.Pointer[access.Keys]
+	// AnyHost lets a gateway that has no keys be called by any name.
+	AnyHost bool
+}
+
+// guard judges a request by its headers, before any of its body is read.
+type guard struct {
+	Guard
+	next    http.Handler
+	origins http.CrossOriginProtection
+	denied  map[api.Outcome]prometheus.Counter
+}
+
+func newGuard(g Guard, metrics prometheus.Registerer, next http.Handler) *guard {
+	denied := promauto.With(metrics).NewCounterVec(prometheus.CounterOpts{
+		Name: "caravan_denied_total", Help: "Calls that were turned away for their headers: the key, the priority, the origin or the host.",
+	}, []string{"outcome"})
+	gd := &guard{Guard: g, next: next, denied: map[api.Outcome]prometheus.Counter{}}
+	for _, o := range []api.Outcome{api.Unauthorized, api.Forbidden} {
+		gd.denied[o] = denied.WithLabelValues(string(o))
+	}
+	return gd
+}
+
+// need is what a route asks of a key.
+type need int
+
+const (
+	needNothing need = iota
+	needMetrics
+	needKey
+	needAdmin
+)
+
+func needOf(path string) need {
+	switch path {
+	case "/v2/health/live", "/v2/health/ready", pb.GRPCInferenceService_ServerLive_FullMethodName, pb.GRPCInferenceService_ServerReady_FullMethodName:
+		return needNothing
+	case "/metrics":
+		return needMetrics
+	}
+	switch first, _, _ := strings.Cut(strings.TrimPrefix(path, "/"), "/"); first {
+	case "", "ui": // The page's files hold no data. It asks for a key, and gets that from /api.
+		return needNothing
+	case "api":
+		return needAdmin
+	}
+	return needKey
+}
+
+var (
+	anyone = &access.Key{Admin: true}
+	nobody = &access.Key{}
+)
+
+type keyKey struct{}
+
+// keyOf returns the key that a request came with.
+func keyOf(ctx context.Context) *access.Key { return ctx.Value(keyKey{}).(*access.Key) }
+
+func (g *guard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	key, err := g.admit(r)
+	if err == nil {
+		g.next.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), keyKey{}, key)))
+		return
+	}
+	outcome := api.OutcomeOf(err)
+	if g.denied[outcome].Inc(); !isGRPC(r) {
+		writeError(w, r, err)
+		return
+	}
+	// gRPC's server would start to read the body. A reply of only a header is its way to fail at once.
+	w.Header().Set("Content-Type", "application/grpc")
+	w.Header().Set("Grpc-Status", strconv.Itoa(int(statuses[outcome].grpc)))
+	w.Header().Set("Grpc-Message", url.PathEscape(err.Error()))
+}
+
+func (g *guard) admit(r *http.Request) (*access.Key, error) {
+	need := needOf(r.URL.Path)
+	switch {
+	case need >= needKey && g.fromAnotherOrigin(r):
+		return nil, api.Errorf(api.Forbidden, "a web page of another origin may not send this request")
+	case g.Keys != nil:
+		return g.checkKey(r, need)
+	case g.AnyHost || isLoopback(r.Host):
+		return anyone, nil
+	}
+	// A page can have its own name resolve to 127.0.0.1, and is then of the same origin.
+	return nil, api.Errorf(api.Forbidden,
+		"a scheduler with no keys answers only to localhost and loopback addresses, not to %.100q; give it a keys_file, or allow_anonymous = true", r.Host)
+}
+
+// fromAnotherOrigin judges a GET as strictly as a POST, since one can wake a model.
+func (g *guard) fromAnotherOrigin(r *http.Request) bool {
+	return g.origins.Check(&http.Request{Method: http.MethodPost, Host: r.Host, URL: r.URL, Header: r.Header}) != nil
+}
+
+// isLoopback takes only the hosts to which browsers say where every request comes from.
+func isLoopback(host string) bool {
+	name := (&url.URL{Host: host}).Hostname()
+	if name == "" || strings.EqualFold(name, "localhost") {
+		return true
+	}
+	ip, err := netip.ParseAddr(name)
+	return err == nil && ip.IsLoopback() && !ip.Is4In6()
+}
+
+func (g *guard) checkKey(r *http.Request, need need) (*access.Key, error) {
+	scheme, secret, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+	sent := strings.EqualFold(scheme, "Bearer") && secret != ""
+	key := (*g.Keys.Load())[access.HashOf(strings.TrimSpace(secret))]
+	switch {
+	case need == needNothing:
+		return nobody, nil
+	case !sent:
+		return nil, api.Errorf(api.Unauthorized, `got no API key, want the header "Authorization: Bearer KEY"`)
+	case key == nil:
+		return nil, api.Errorf(api.Unauthorized, "the API key is not one of this scheduler's")
+	case need == needAdmin && !key.Admin:
+		return nil, api.Errorf(api.Forbidden, "key %q may not use the control routes, which need admin = true", key.Name)
+	case need == needMetrics && !key.Admin && !key.Metrics:
+		return nil, api.Errorf(api.Forbidden, "key %q may not read the metrics, which need metrics = true", key.Name)
+	}
+	var asked batch.Priority
+	if text := r.Header.Get(api.HeaderPriority); text != "" && asked.UnmarshalText([]byte(text)) == nil {
+		return key, checkPriority(key, asked)
+	}
+	return key, nil
+}

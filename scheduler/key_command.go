@@ -1,0 +1,110 @@
+package scheduler
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"slices"
+
+	"github.com/hashicorp/hcl/v2/hclwrite"
+	nomad "github.com/hashicorp/nomad/api"
+	"github.com/spf13/cobra"
+	"github.com/zclconf/go-cty/cty"
+
+	"github.com/nomad-caravan/caravan/scheduler/batch"
+	"github.com/nomad-caravan/caravan/scheduler/internal/access"
+)
+
+func keyCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "key", Short: "Make keys", Args: cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() }}
+	cmd.AddCommand(newKeyCommand())
+	return cmd
+}
+
+func newKeyCommand() *cobra.Command {
+	var key access.Key
+	var models []string
+	var path string
+	cmd := &cobra.Command{
+		Use:   "new NAME",
+		Short: "Make an API key",
+		Long: `Make an API key. Its block for the scheduler's keys_file goes to standard output,
+and the key itself to standard error. The block has only a hash, so the key cannot
+be shown again.
+
+With --file, the block is added to that file, and the key goes to standard output.`,
+		Example: `  export CARAVAN_TOKEN=$(caravan key new ops --admin --file keys.hcl)
+  caravan key new shop --model search --model 'llama-*' --max-priority high >> keys.hcl`,
+		Args: cobra.ExactArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			key.Name = args[0]
+			if err := completeKey(&key, models, nomad.DefaultNamespace); err != nil {
+				return fmt.Errorf("key %q: %w; see --help", key.Name, err)
+			}
+			return issueKey(cmd, &key, path)
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringSliceVar(&models, "model", nil, "a `MODEL` that it may call, as NAME or NAME@NAMESPACE; * stands for any text")
+	flags.TextVar(&key.MaxPriority, "max-priority", batch.Normal, "the highest `LEVEL` of its requests: low, normal, high or critical")
+	flags.BoolVar(&key.Metrics, "metrics", false, "let it read /metrics")
+	flags.BoolVar(&key.Admin, "admin", false, "let it do everything, the control routes included")
+	flags.StringVar(&path, "file", "", "add the block to this keys `FILE`")
+	return cmd
+}
+
+func issueKey(cmd *cobra.Command, key *access.Key, path string) error {
+	secret := access.NewSecret()
+	block := keyBlock(key, access.HashOf(secret))
+	if path == "" {
+		fmt.Fprintf(cmd.ErrOrStderr(), "The key, which cannot be shown again: %s\nIts block belongs in the scheduler's keys_file.\n", secret)
+		_, err := cmd.OutOrStdout().Write(block)
+		return err
+	}
+	if err := appendKey(path, block); err != nil {
+		return fmt.Errorf("no key was added: %w", err)
+	}
+	_, err := fmt.Fprintln(cmd.OutOrStdout(), secret)
+	return err
+}
+
+// keyBlock starts with a new line, so that it can be appended to a file that lacks its last.
+func keyBlock(key *access.Key, hash access.Hash) []byte {
+	file := hclwrite.NewEmptyFile()
+	file.Body().AppendNewline()
+	body := file.Body().AppendNewBlock("key", []string{key.Name}).Body()
+	body.SetAttributeValue("sha256", cty.StringVal(hash.String()))
+	if len(key.Models) > 0 {
+		var models []cty.Value
+		for _, p := range key.Models {
+			models = append(models, cty.StringVal(p.String()))
+		}
+		body.SetAttributeValue("models", cty.ListVal(models))
+		body.SetAttributeValue("max_priority", cty.StringVal(key.MaxPriority.String()))
+	}
+	if key.Metrics {
+		body.SetAttributeValue("metrics", cty.True)
+	}
+	if key.Admin {
+		body.SetAttributeValue("admin", cty.True)
+	}
+	return file.Bytes()
+}
+
+// appendKey leaves the file alone unless a scheduler would take the result.
+func appendKey(path string, block []byte) error {
+	text, err := os.ReadFile(path)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if _, err := parseKeys(slices.Concat(text, block), path, nomad.DefaultNamespace); err != nil {
+		return err
+	}
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644)
+	if err != nil {
+		return err
+	}
+	_, err = file.Write(block)
+	return errors.Join(err, file.Close())
+}

@@ -1,0 +1,85 @@
+package scheduler
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/hashicorp/hcl/v2"
+
+	"github.com/nomad-caravan/caravan/scheduler/internal/access"
+)
+
+// keysFormat is the version of the keys file, which need not state it.
+type keysFormat struct{}
+
+func (keysFormat) UnmarshalText(text []byte) error {
+	if string(text) != "1" {
+		return fmt.Errorf("got %q, but this release reads only 1", text)
+	}
+	return nil
+}
+
+// parseKeys reads a keys file. Bare names of models are in that namespace.
+func parseKeys(text []byte, path, namespace string) (access.Keys, error) {
+	// This comes first, since HCL's errors quote what they find.
+	if at := access.SecretPattern.FindIndex(text); at != nil {
+		return nil, fmt.Errorf("%s:%d: got a key itself, want only its hash; make another with `caravan key new`", path, 1+bytes.Count(text[:at[0]], []byte("\n")))
+	}
+	var blocks hcl.Blocks
+	if err := decodeText(text, path, keys{"version": keysFormat{}, "key": repeated{[]string{"name"}, &blocks}}); err != nil {
+		return nil, err
+	}
+	all, lines := access.Keys{}, map[string]int{}
+	for _, block := range blocks {
+		hash, key, err := decodeKey(block, namespace)
+		if err != nil {
+			return nil, err
+		}
+		if line, taken := lines[key.Name]; taken {
+			return nil, fmt.Errorf("%v: key %q: line %d has a key of that name", block.DefRange, key.Name, line)
+		}
+		if other := all[hash]; other != nil {
+			return nil, fmt.Errorf("%v: key %q: key %q has the same sha256", block.DefRange, key.Name, other.Name)
+		}
+		all[hash], lines[key.Name] = key, block.DefRange.Start.Line
+	}
+	return all, nil
+}
+
+func decodeKey(block *hcl.Block, namespace string) (hash access.Hash, key *access.Key, err error) {
+	key = &access.Key{Name: block.Labels[0]}
+	var models []string
+	err = keys{"sha256": &hash, "models": &models, "max_priority": &key.MaxPriority, "metrics": &key.Metrics, "admin": &key.Admin}.decode(block.Body)
+	if err != nil {
+		return hash, nil, err
+	}
+	if err = completeKey(key, models, namespace); hash == (access.Hash{}) {
+		err = errors.New("got no sha256")
+	}
+	if err != nil {
+		return hash, nil, fmt.Errorf("%v: key %q: %w", block.DefRange, key.Name, err)
+	}
+	return hash, key, nil
+}
+
+// completeKey gives a key its models, and refuses one that would not do what it seems to.
+func completeKey(key *access.Key, models []string, namespace string) error {
+	for _, written := range models {
+		p, err := access.ParsePattern(written, namespace)
+		if err != nil {
+			return fmt.Errorf("models: %w", err)
+		}
+		key.Models = append(key.Models, p)
+	}
+	switch {
+	case strings.TrimSpace(key.Name) == "":
+		return errors.New("got no name")
+	case key.Admin && (len(models) > 0 || key.MaxPriority != 0):
+		return errors.New("an admin key cannot be limited to models or to a priority")
+	case !key.Admin && !key.Metrics && len(models) == 0:
+		return errors.New("it would allow nothing: give it models, metrics or admin")
+	}
+	return nil
+}
