@@ -2,16 +2,19 @@ package driver
 
 import (
 	"cmp"
+	"crypto/ed25519"
 	"fmt"
 	"path/filepath"
 
 	"github.com/nomad-caravan/caravan/driver/internal/engine"
 	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
+	"github.com/nomad-caravan/caravan/internal/replica"
 )
 
 // config is the plugin's block in the agent's config.
 type config struct {
 	AllowPaths      []string `config:"allow_paths"`
+	SchedulerKeys   []string `config:"scheduler_keys"`
 	AllowRoot       bool     `config:"allow_root"`
 	AllowNoLandlock bool     `config:"allow_no_landlock"`
 	BuildCacheMB    uint32   `config:"build_cache_mb" default:"1024"`
@@ -37,8 +40,23 @@ func (p *plugin) Configure(c config, agent *pb.NomadDriverConfig) error {
 			return fmt.Errorf("%s: got %q, want an absolute path", tool.key, tool.path)
 		}
 	}
-	p.config, p.coreMHz = c, coreMHz(agent.GetTopology())
+	keys, err := c.schedulerKeys()
+	if err != nil {
+		return err
+	}
+	p.config, p.schedulerKeys, p.coreMHz = c, keys, coreMHz(agent.GetTopology())
 	return nil
+}
+
+func (c config) schedulerKeys() (keys []ed25519.PublicKey, err error) {
+	for i, text := range c.SchedulerKeys {
+		key, err := replica.ParseSchedulerKey(text)
+		if err != nil {
+			return nil, fmt.Errorf("scheduler_keys[%d]: %w", i, err)
+		}
+		keys = append(keys, key)
+	}
+	return keys, nil
 }
 
 // tools looks anew each time, so that what is installed later is found.

@@ -6,6 +6,7 @@ package driver
 
 import (
 	"context"
+	"crypto/ed25519"
 	"os"
 	"sync"
 
@@ -49,7 +50,8 @@ type plugin struct {
 	ownRoot  func() bool
 	landlock func() int
 
-	config config
+	config        config
+	schedulerKeys []ed25519.PublicKey
 	// coreMHz is the speed that Nomad counts a core at, or 0 if it has not said.
 	coreMHz float64
 

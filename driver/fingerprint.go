@@ -57,6 +57,7 @@ func (p *plugin) fingerprint() *pb.DriverFingerprint {
 	set("version", nomadplugin.StringAttribute(version.Number))
 	set("landlock", nomadplugin.IntAttribute(int64(p.landlock()), ""))
 	set("cgroups", nomadplugin.IntAttribute(int64(cgroup.Version(cgroup.Mount)), ""))
+	set("scheduler_keys", nomadplugin.IntAttribute(int64(len(p.schedulerKeys)), ""))
 	set("volumes", nomadplugin.BoolAttribute(p.ownRoot()))
 
 	fingerprint := &pb.DriverFingerprint{Attributes: attributes, Health: pb.Health_HEALTH_HEALTHY, HealthDescription: "Healthy"}

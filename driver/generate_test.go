@@ -29,7 +29,7 @@ func newLlama(t *testing.T, m *refllama.Model, change func(config tree)) *fixtur
 
 // complete generates n tokens at temperature 0, within a cache's first block.
 func (f *fixture) complete(prompt string, n int) (text string, err error) {
-	conn, err := replica.Dial(f.t.Context(), f.addr, "")
+	conn, err := replica.Dial(f.t.Context(), f.addr, nil)
 	if err != nil {
 		return "", err
 	}

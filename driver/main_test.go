@@ -315,7 +315,7 @@ func (f *fixture) batch(first ...float32) error {
 
 // run runs rows of 16 numbers as one batch.
 func (f *fixture) run(x []float32) (y []float32, err error) {
-	conn, err := replica.Dial(f.t.Context(), f.addr, "")
+	conn, err := replica.Dial(f.t.Context(), f.addr, nil)
 	if err != nil {
 		return nil, err
 	}

@@ -30,6 +30,7 @@ type config struct {
 	LogLevel     logLevel `json:"log_level"`
 	DrainTimeout duration `json:"drain_timeout"`
 	security
+	signing
 
 	Queue struct {
 		MaxRequests count    `json:"max_requests"`
@@ -84,6 +85,7 @@ func loadConfig(path string, custom ...pipeline.Definition) (config, error) {
 	err := decodeFile(path, keys{
 		"listen": &c.Listen, "namespace": &c.Namespace, "log_level": &c.LogLevel, "drain_timeout": &c.DrainTimeout,
 		"keys_file": &c.KeysFile, "allow_anonymous": &c.AllowAnonymous, "tls": keys{"cert_file": &c.TLS.CertFile, "key_file": &c.TLS.KeyFile},
+		"signing_key_file": &c.SigningKeyFile, "encrypt_frames": &c.EncryptFrames,
 		"queue": keys{
 			"max_requests": &c.Queue.MaxRequests, "max_bytes": &c.Queue.MaxBytes, "aging": &c.Queue.Aging, "replica_wait": &c.Queue.ReplicaWait,
 		},

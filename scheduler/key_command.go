@@ -18,7 +18,7 @@ import (
 
 func keyCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "key", Short: "Make keys", Args: cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() }}
-	cmd.AddCommand(newKeyCommand())
+	cmd.AddCommand(newKeyCommand(), signingKeyCommand())
 	return cmd
 }
 

@@ -67,10 +67,9 @@ type credentials struct {
 	certificate atomic.Pointer[tls.Certificate]
 }
 
-// followCredentials loads them, and keeps them up to date until stop.
-func followCredentials(c config, metrics prometheus.Registerer, log hclog.Logger) (cr *credentials, stop func(), err error) {
+// followCredentials loads them and the other files, and keeps them up to date until stop.
+func followCredentials(c config, files []reload.File, metrics prometheus.Registerer, log hclog.Logger) (cr *credentials, stop func(), err error) {
 	cr = &credentials{security: c.security}
-	var files []reload.File
 	if c.KeysFile != "" {
 		files = append(files, cr.keysFile(c.Namespace))
 	}

@@ -44,9 +44,13 @@ func serve(ctx context.Context, c config, listener net.Listener, log hclog.Logge
 	if err != nil {
 		return err
 	}
+	issuer, files, err := c.newIssuer()
+	if err != nil {
+		return err
+	}
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	credentials, stop, err := followCredentials(c, registry, log)
+	credentials, stop, err := followCredentials(c, files, registry, log)
 	if err != nil {
 		return err
 	}
@@ -54,7 +58,7 @@ func serve(ctx context.Context, c config, listener net.Listener, log hclog.Logge
 	decisions := monitor.New(registry, log, c.MQTT.settings())
 	defer decisions.Close()
 	routing := dispatch.Routing{Pipelines: c.Pipelines.Routing, Delay: c.Delay.Routing.limits(), Monitor: decisions.Observe}
-	dispatcher := dispatch.New(dispatch.Config{Namespace: c.Namespace, Log: log, Metrics: registry, Routing: routing, Limits: c.limits()})
+	dispatcher := dispatch.New(dispatch.Config{Namespace: c.Namespace, Log: log, Metrics: registry, Routing: routing, Issuer: issuer, Limits: c.limits()})
 	defer dispatcher.Close()
 	placing := newPlacer(c, dispatcher, sources, decisions.Observe, log)
 	defer watch(sources, dispatcher, placing)()

@@ -3,6 +3,7 @@ package replica
 import (
 	"bufio"
 	"context"
+	"crypto/tls"
 	"fmt"
 	"net"
 	"net/http"
@@ -38,8 +39,11 @@ var dialer = net.Dialer{
 
 // Conn is one end of a stream of frames.
 type Conn struct {
+	// socket is the TCP connection, which closes at once where TLS would first write.
 	socket net.Conn
 	reader *bufio.Reader
+	// records is nil without TLS. It saves each part of a frame a record and a system call of its own.
+	records *bufio.Writer
 
 	mu      sync.Mutex
 	outbox  net.Buffers
@@ -49,21 +53,31 @@ type Conn struct {
 }
 
 func newConn(socket net.Conn, buffered *bufio.Reader) *Conn {
-	return &Conn{socket: socket, reader: bufio.NewReaderSize(buffered, readBufferBytes)}
+	c := &Conn{socket: socket, reader: bufio.NewReaderSize(buffered, readBufferBytes)}
+	if either, ok := socket.(*eitherSocket); ok {
+		c.socket = either.stream()
+	}
+	if encrypted, ok := c.socket.(*tls.Conn); ok {
+		c.socket, c.records = encrypted.NetConn(), bufio.NewWriter(encrypted)
+	}
+	return c
 }
 
 // Dial connects to the replica at a host and port, and completes the handshake.
 // The first message to arrive is [Ready], or else [Draining].
-func Dial(ctx context.Context, addr, token string) (*Conn, error) {
+func Dial(ctx context.Context, addr string, pass *Pass) (*Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
 	defer cancel()
 	socket, err := dialer.DialContext(ctx, "tcp", addr)
 	if err != nil {
 		return nil, err
 	}
+	if pass.encrypts() {
+		socket = tls.Client(socket, pass.issuer.tls)
+	}
 	c := newConn(socket, bufio.NewReader(socket))
 	stop := context.AfterFunc(ctx, func() { _ = c.fail(ctx.Err()) })
-	err = c.greet(ctx, addr, token)
+	err = c.greet(ctx, socket, addr, pass)
 	if !stop() {
 		err = ctx.Err()
 	}
@@ -74,16 +88,22 @@ func Dial(ctx context.Context, addr, token string) (*Conn, error) {
 	return c, nil
 }
 
-func (c *Conn) greet(ctx context.Context, addr, token string) error {
+func (c *Conn) greet(ctx context.Context, stream net.Conn, addr string, pass *Pass) error {
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+addr+FramesPath, nil)
 	if err != nil {
 		return err
 	}
 	req.Header = http.Header{"Connection": {"Upgrade"}, "Upgrade": {upgradeToken}}
-	if err := req.Write(c.socket); err != nil {
+	if err := pass.stamp(req.Header, time.Now()); err != nil {
+		return err
+	}
+	if err := req.Write(stream); err != nil {
 		return err
 	}
 	resp, err := http.ReadResponse(c.reader, req) //nolint:bodyclose // The body is the socket, which the Conn closes.
+	if err == nil {
+		err = refusal(resp)
+	}
 	if err != nil {
 		return err
 	}
@@ -91,7 +111,7 @@ func (c *Conn) greet(ctx context.Context, addr, token string) error {
 		return fmt.Errorf("%s answered %s", FramesPath, resp.Status)
 	}
 
-	c.Send(Hello{Version: Version, Token: token})
+	c.Send(Hello{Version: Version})
 	welcome, err := expect[Welcome](c)
 	switch {
 	case err != nil:
@@ -151,14 +171,22 @@ func (c *Conn) write() {
 		if len(frames) == 0 {
 			return
 		}
-		err := c.socket.SetWriteDeadline(time.Now().Add(writeTimeout))
-		if err == nil {
-			_, err = frames.WriteTo(c.socket)
-		}
-		if err != nil {
+		if err := c.writeFrames(frames); err != nil {
 			_ = c.fail(err)
 		}
 	}
+}
+
+func (c *Conn) writeFrames(frames net.Buffers) error {
+	if err := c.socket.SetWriteDeadline(time.Now().Add(writeTimeout)); err != nil {
+		return err
+	}
+	if c.records == nil {
+		_, err := frames.WriteTo(c.socket)
+		return err
+	}
+	_, _ = frames.WriteTo(c.records) // Flush repeats its error.
+	return c.records.Flush()
 }
 
 // Close hangs up at once, and drops what is not yet written.

@@ -17,6 +17,8 @@ type Description struct {
 	AllocID   string `json:"alloc_id"`
 	NodeID    string `json:"node_id"`
 	NodeName  string `json:"node_name"`
+	// ChecksTokens is false if the replica admits anyone.
+	ChecksTokens bool `json:"checks_tokens,omitempty"`
 
 	Batching Batching `json:"batching"`
 	// BatchTimeout is how long a batch may run before the worker counts as hung.

@@ -21,6 +21,9 @@
 // So no queue forms inside it, and schedulers need no word with each other. An
 // OpenAI server takes calls in place of batches: see [Begin]. A kernel that
 // generates takes steps: see [Lend].
+//
+// Every request but those for [ReadyPath], the upgrade among them, carries a token
+// from a [Pass], for the replica's [Gate]. Any of them may come over TLS: see [Serve].
 package replica
 
 import (
@@ -48,8 +51,6 @@ type Message interface{ kind() kind }
 // Hello opens the handshake.
 type Hello struct {
 	Version int `json:"version"`
-	// Token is the scheduler's proof that it may use the replica.
-	Token string `json:"token,omitempty"`
 }
 
 // Welcome closes the handshake, with the version to speak or with a refusal.

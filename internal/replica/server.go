@@ -31,8 +31,6 @@ var ErrCrashed = errors.New("the worker crashed")
 // answers from the start, and takes batches from [Server.Ready] until [Server.Drain].
 type Server struct {
 	http.Handler
-	// Admit, if set before serving, refuses a scheduler by returning an error.
-	Admit func(token string) error
 
 	log           hclog.Logger
 	answerTimeout time.Duration
@@ -204,8 +202,6 @@ func (s *Server) admit(p *peer) error {
 		return err
 	case hello.Version < 1:
 		err = fmt.Errorf("got protocol version %d, want 1 or later", hello.Version)
-	case s.Admit != nil:
-		err = s.Admit(hello.Token)
 	}
 	s.update(func() {
 		if err == nil && s.draining {

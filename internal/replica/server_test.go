@@ -1,7 +1,6 @@
 package replica
 
 import (
-	"errors"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
@@ -29,12 +28,6 @@ func echo(inputs []tensor.Tensor) ([]tensor.Tensor, time.Duration, error) { retu
 func listen(t *testing.T) (*Server, string) {
 	t.Helper()
 	s := NewServer(hclog.NewNullLogger())
-	s.Admit = func(token string) error {
-		if token != "good" {
-			return errors.New("bad token")
-		}
-		return nil
-	}
 	web := httptest.NewServer(s)
 	t.Cleanup(web.Close)
 	return s, web.Listener.Addr().String()
@@ -42,7 +35,7 @@ func listen(t *testing.T) (*Server, string) {
 
 func dial(t *testing.T, addr string) *Conn {
 	t.Helper()
-	c, err := Dial(t.Context(), addr, "good")
+	c, err := Dial(t.Context(), addr, nil)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -79,7 +72,7 @@ func TestAReplicaServesFromReadyUntilDrained(t *testing.T) {
 	statuses = append(statuses, readyStatus(s))
 	c.Send(Batch{ID: 9, Inputs: oneRow}) // As if it had crossed Draining.
 	receive(t, c, Draining{}, Result{ID: 9, Busy: 5, Outputs: oneRow})
-	if _, err := Dial(t.Context(), addr, "good"); err == nil || !strings.Contains(err.Error(), "draining") {
+	if _, err := Dial(t.Context(), addr, nil); err == nil || !strings.Contains(err.Error(), "draining") {
 		t.Errorf("dial while draining: got %v", err)
 	}
 	c.Close()
@@ -131,13 +124,6 @@ func TestAFailedBatchSaysWhyAndGivesItsCreditBack(t *testing.T) {
 	receive(t, c, Result{ID: 1, Failure: `input "x": got "x" as UINT8 [1, 1], want UINT8 [1, 2]`}, Grant{1})
 	c.Send(Batch{ID: 2, Inputs: oneRow})
 	receive(t, c, Result{ID: 2, Failure: "the worker crashed: bad pointer", Crashed: true, Alone: true}, Grant{1})
-}
-
-func TestARefusalReachesTheScheduler(t *testing.T) {
-	_, addr := listen(t)
-	if _, err := Dial(t.Context(), addr, "stale"); err == nil || !strings.HasSuffix(err.Error(), "refused: bad token") {
-		t.Errorf("got %v", err)
-	}
 }
 
 func TestASchedulerThatIgnoresARecallIsCutOff(t *testing.T) {

@@ -1,6 +1,8 @@
 package worker
 
 import (
+	"crypto/ed25519"
+
 	"github.com/nomad-caravan/caravan/driver/internal/engine"
 	"github.com/nomad-caravan/caravan/driver/internal/sandbox"
 	"github.com/nomad-caravan/caravan/driver/internal/taskconfig"
@@ -35,6 +37,8 @@ type Spec struct {
 	GPUs     reservation.GPUs
 	CacheDir string
 	Tools    engine.Tools
+	// SchedulerKeys sign the tokens that it admits. With none it admits anyone.
+	SchedulerKeys []ed25519.PublicKey
 }
 
 // Order is what a supervisor asks.

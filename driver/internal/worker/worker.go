@@ -7,7 +7,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"net"
-	"net/http"
 	"os"
 	"syscall"
 	"time"
@@ -21,13 +20,9 @@ import (
 	"github.com/nomad-caravan/caravan/internal/tensor"
 )
 
-const (
-	headerTimeout = 10 * time.Second
-	idleTimeout   = time.Minute
-	// lastWords is how long a broken worker tries to tell schedulers which
-	// batches it held. Losing the connection tells them nearly as much.
-	lastWords = 250 * time.Millisecond
-)
+// lastWords is how long a broken worker tries to tell schedulers which
+// batches it held. Losing the connection tells them nearly as much.
+const lastWords = 250 * time.Millisecond
 
 type worker struct {
 	spec     Spec
@@ -93,8 +88,8 @@ func (w *worker) report(r Report) {
 
 func (w *worker) run(drain, finish context.Context) error {
 	w.server = replica.NewServer(w.log)
-	server := &http.Server{Handler: w.server, ReadHeaderTimeout: headerTimeout, IdleTimeout: idleTimeout}
-	go server.Serve(w.listener) //nolint:errcheck // It ends when the listener is closed.
+	gate := replica.Gate{Keys: w.spec.SchedulerKeys, AllocID: w.spec.Description.AllocID}
+	go replica.Serve(w.listener, gate.Guard(w.server)) //nolint:errcheck // It ends when the listener is closed.
 	go w.beat()
 
 	e, serve, err := w.open(drain)
@@ -106,7 +101,7 @@ func (w *worker) run(drain, finish context.Context) error {
 		return nil
 	}
 	description := w.spec.Description
-	description.Loaded = e.Describe()
+	description.Loaded, description.ChecksTokens = e.Describe(), len(gate.Keys) > 0
 	serve(description)
 	w.report(Report{Ready: true})
 	w.log.Info("ready", "engine", description.Engine, "backend", description.Backend, "lanes", description.Lanes, "slots", description.Slots)

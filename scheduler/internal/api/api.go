@@ -91,6 +91,8 @@ type Status struct {
 	Models  []Model  `json:"models"`
 	// Placer is nil if there is no template, and nothing keeps the scheduler from knowing that.
 	Placer *Placer `json:"placer,omitempty"`
+	// Warnings are of what is left open, or out of the scheduler's sight. Each gives its fix.
+	Warnings []string `json:"warnings,omitempty"`
 }
 
 // Source is Nomad or Consul, as a place where replicas are listed.

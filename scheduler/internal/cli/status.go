@@ -67,6 +67,10 @@ func printStatus(w io.Writer, status api.Status, withInterface bool) error {
 			t.row()
 		}
 	}
+	for _, warning := range status.Warnings {
+		t.row("Warning: " + warning)
+		t.row()
+	}
 	if p := status.Placer; p != nil && p.Error != "" {
 		t.row("This scheduler routes, but does not place: " + p.Error)
 		t.row()

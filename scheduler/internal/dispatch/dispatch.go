@@ -14,6 +14,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/internal/version"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/discovery"
@@ -25,6 +26,7 @@ import (
 type Config struct {
 	Limits  model.Limits
 	Routing Routing
+	Issuer  *replica.Issuer
 	// Namespace is the one whose models are called by their bare names.
 	Namespace string
 	Log       hclog.Logger
@@ -244,7 +246,7 @@ func (d *Dispatcher) Status() api.Status {
 	}
 	d.mu.RLock()
 	defer d.mu.RUnlock()
-	s.Placer = d.placer
+	s.Placer, s.Warnings = d.placer, d.warnOfUnguarded(s.Models)
 	for _, name := range slices.Sorted(maps.Keys(d.sources)) {
 		source := api.Source{Name: name}
 		if err := d.sources[name].err; err != nil {

@@ -2,6 +2,7 @@ package dispatch
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"sync/atomic"
@@ -27,32 +28,41 @@ const (
 // link keeps a connection to one replica. The model's lock guards conn and hangUp.
 type link struct {
 	stop context.CancelFunc
+	pass *replica.Pass
 	conn *replica.Conn
 	// hangUp ends the present connection, if there is one.
 	hangUp func()
 
 	// A server's calls go to url, and called says that one has since the last look.
 	url       string
-	transport *http.Transport
+	transport http.RoundTripper
 	called    atomic.Bool
 	doubts    chan struct{}
 
 	log      hclog.Logger
 	wasReady bool // on this connection
+	refused  bool // for its token, since it was last ready
 }
 
 func (m *Model) startLink(r *model.Replica) *link {
 	ctx, stop := context.WithCancel(m.d.ctx)
 	l := &link{
-		stop: stop, hangUp: func() {}, url: "http://" + r.Addr, transport: newTransport(), doubts: make(chan struct{}, 1),
+		stop: stop, hangUp: func() {}, url: "http://" + r.Addr, doubts: make(chan struct{}, 1),
 		log: m.d.config.Log.With("model", m.name, "addr", r.Addr, "alloc", r.AllocID),
 	}
-	m.d.running.Go(func() { m.keepLinked(ctx, l, r) })
+	connections := newTransport()
+	if l.transport = connections; !r.Joined { // Such a server is user code, and must see no token.
+		l.pass = m.d.config.Issuer.Pass(r.AllocID)
+		l.transport = l.pass.Transport(connections)
+	}
+	m.d.running.Go(func() {
+		defer connections.CloseIdleConnections()
+		m.keepLinked(ctx, l, r)
+	})
 	return l
 }
 
 func (m *Model) keepLinked(ctx context.Context, l *link, r *model.Replica) {
-	defer l.transport.CloseIdleConnections()
 	converse := m.converse
 	if r.Joined {
 		converse = m.probe
@@ -62,12 +72,7 @@ func (m *Model) keepLinked(ctx context.Context, l *link, r *model.Replica) {
 		began := time.Now()
 		err := converse(ctx, l, r)
 		m.update(func(now time.Time) { l.conn, err = nil, m.state.Disconnected(now, r, err) })
-		if l.wasReady {
-			l.wasReady = false
-			l.log.Info("replica disconnected", "reason", err)
-		} else {
-			l.log.Debug("replica cannot be used", "reason", err)
-		}
+		l.logEnd(err)
 		if time.Since(began) > steadyAfter {
 			delays.Reset()
 			continue
@@ -79,9 +84,22 @@ func (m *Model) keepLinked(ctx context.Context, l *link, r *model.Replica) {
 	}
 }
 
+func (l *link) logEnd(err error) {
+	switch {
+	case l.wasReady:
+		l.wasReady, l.refused = false, false
+		l.log.Info("replica disconnected", "reason", err)
+	case errors.Is(err, replica.ErrToken) && !l.refused:
+		l.refused = true
+		l.log.Error("replica cannot be used", "reason", err)
+	default:
+		l.log.Debug("replica cannot be used", "reason", err)
+	}
+}
+
 // converse passes on what one connection says, and returns why it ended.
 func (m *Model) converse(ctx context.Context, l *link, r *model.Replica) error {
-	conn, err := replica.Dial(ctx, r.Addr, "")
+	conn, err := replica.Dial(ctx, r.Addr, l.pass)
 	if err != nil {
 		return err
 	}
@@ -105,6 +123,9 @@ func (m *Model) converse(ctx context.Context, l *link, r *model.Replica) error {
 			}
 			l.wasReady = true
 			l.log.Info("replica is ready")
+			if m.d.unguarded(r.Addr, &ready.Description) {
+				l.log.Warn("anyone who can reach this replica can use it; " + closeReplicas)
+			}
 			if ready.Description.Slots > 0 {
 				m.d.running.Go(func() { m.watchEngine(ctx, l, r) })
 			}

@@ -16,6 +16,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/dispatch"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
@@ -71,7 +72,7 @@ func (r *relay) try(ctx context.Context, server dispatch.Server) model.CallResul
 	// llama-server closes a stream's connection unannounced, which would lose the next call.
 	req.Header, req.Close = r.header, r.in.Stream
 	resp, err := server.Transport.RoundTrip(req)
-	if op, ok := errors.AsType[*net.OpError](err); ok && op.Op == "dial" {
+	if op, ok := errors.AsType[*net.OpError](err); ok && op.Op == "dial" || errors.Is(err, replica.ErrToken) {
 		return model.CallResult{Fate: model.Refused, Err: fmt.Errorf("replica %s cannot be reached: %w", server.Name, err)}
 	}
 	if err != nil {
