@@ -37,9 +37,12 @@ With --file, the block is added to that file, and the key goes to standard outpu
 		Example: `  export CARAVAN_TOKEN=$(caravan key new ops --admin --file keys.hcl)
   caravan key new shop --model search --model 'llama-*' --max-priority high >> keys.hcl`,
 		Args: cobra.ExactArgs(1),
-		RunE: func(cmd *cobra.Command, args []string) error {
+		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			key.Name = args[0]
-			if err := completeKey(&key, models, nomad.DefaultNamespace); err != nil {
+			if key.Models, err = access.ParsePatterns(models, nomad.DefaultNamespace); err != nil {
+				return fmt.Errorf("--model: %w", err)
+			}
+			if err := checkKey(&key, cmd.Flags().Changed("model") || cmd.Flags().Changed("max-priority")); err != nil {
 				return fmt.Errorf("key %q: %w; see --help", key.Name, err)
 			}
 			return issueKey(cmd, &key, path)

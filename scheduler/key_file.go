@@ -55,7 +55,11 @@ func decodeKey(block *hcl.Block, namespace string) (hash access.Hash, key *acces
 	if err != nil {
 		return hash, nil, err
 	}
-	if err = completeKey(key, models, namespace); hash == (access.Hash{}) {
+	given, _ := block.Body.JustAttributes() // It has been decoded.
+	if key.Models, err = access.ParsePatterns(models, namespace); err != nil {
+		return hash, nil, fmt.Errorf("%v: models: %w", given["models"].Expr.Range(), err)
+	}
+	if err = checkKey(key, given["models"] != nil || given["max_priority"] != nil); hash == (access.Hash{}) {
 		err = errors.New("got no sha256")
 	}
 	if err != nil {
@@ -64,21 +68,14 @@ func decodeKey(block *hcl.Block, namespace string) (hash access.Hash, key *acces
 	return hash, key, nil
 }
 
-// completeKey gives a key its models, and refuses one that would not do what it seems to.
-func completeKey(key *access.Key, models []string, namespace string) error {
-	for _, written := range models {
-		p, err := access.ParsePattern(written, namespace)
-		if err != nil {
-			return fmt.Errorf("models: %w", err)
-		}
-		key.Models = append(key.Models, p)
-	}
+// checkKey refuses a key that would not do what it seems to.
+func checkKey(key *access.Key, limited bool) error {
 	switch {
 	case strings.TrimSpace(key.Name) == "":
 		return errors.New("got no name")
-	case key.Admin && (len(models) > 0 || key.MaxPriority != 0):
+	case key.Admin && limited:
 		return errors.New("an admin key cannot be limited to models or to a priority")
-	case !key.Admin && !key.Metrics && len(models) == 0:
+	case !key.Admin && !key.Metrics && len(key.Models) == 0:
 		return errors.New("it would allow nothing: give it models, metrics or admin")
 	}
 	return nil

@@ -10,18 +10,21 @@ import (
 // own namespace, as a bare name does.
 type Pattern struct{ written, namespace, name string }
 
-// ParsePattern takes the namespace of bare names.
-func ParsePattern(written, namespace string) (Pattern, error) {
-	written = strings.TrimSpace(written)
-	p := Pattern{written: written, namespace: namespace, name: written}
-	if at := strings.LastIndexByte(written, '@'); at >= 0 {
-		p.name, p.namespace = written[:at], written[at+1:]
+// ParsePatterns takes the namespace of bare names.
+func ParsePatterns(all []string, namespace string) (patterns []Pattern, err error) {
+	for _, written := range all {
+		written = strings.TrimSpace(written)
+		p := Pattern{written: written, namespace: namespace, name: written}
+		if at := strings.LastIndexByte(written, '@'); at >= 0 {
+			p.name, p.namespace = written[:at], written[at+1:]
+		}
+		// The signs of a list, or of a richer kind of pattern, would match nothing in silence.
+		if p.name == "" || p.namespace == "" || strings.ContainsAny(written, `,?[]{}|^$\`) {
+			return nil, fmt.Errorf(`got %q, want one NAME or NAME@NAMESPACE, where only * is special, such as "llama-*" or "*@team"`, written)
+		}
+		patterns = append(patterns, p)
 	}
-	// The signs of a list, or of a richer kind of pattern, would match nothing in silence.
-	if p.name == "" || p.namespace == "" || strings.ContainsAny(written, ",?[]{}|^$\\") {
-		return p, fmt.Errorf(`got %q, want one NAME or NAME@NAMESPACE, where only * is special, such as "llama-*" or "*@team"`, written)
-	}
-	return p, nil
+	return patterns, nil
 }
 
 func (p Pattern) String() string { return p.written }

@@ -73,7 +73,7 @@ func (m *Model) Finish(record api.Request, err error) {
 		record.State = batch.Failed
 	}
 	if err != nil {
-		if record.Error = err.Error(); len(record.Error) > maxErrorBytes {
+		if record.Error = api.Public(err); len(record.Error) > maxErrorBytes {
 			record.Error = record.Error[:maxErrorBytes] + "..."
 		}
 	}

@@ -182,5 +182,5 @@ func malformed(err error) error {
 	case errors.Is(err, kserve.ErrTooLarge):
 		return &api.Error{Outcome: api.TooLarge, Err: err}
 	}
-	return &api.Error{Outcome: api.Invalid, Err: err}
+	return &api.Error{Outcome: api.Invalid, Err: &api.Private{Summary: "the request was malformed", Err: err}}
 }

@@ -142,7 +142,7 @@ func (r *relay) refused(server dispatch.Server, resp *http.Response, body []byte
 	outcome := api.Invalid
 	switch status := resp.StatusCode; {
 	case status == http.StatusServiceUnavailable:
-		return model.CallResult{Fate: model.Refused, Err: api.Errorf(api.Unavailable, "replica %s refused the request: %.1000s", server.Name, message)}
+		return model.CallResult{Fate: model.Refused, Err: serverError(api.Unavailable, server, "refused the request", message)}
 	case status >= http.StatusInternalServerError && status != http.StatusNotImplemented: // That is llama.cpp without embeddings.
 		outcome, result.Fate = api.Failed, model.Failed
 	case status == http.StatusTooManyRequests:
@@ -150,12 +150,18 @@ func (r *relay) refused(server dispatch.Server, resp *http.Response, body []byte
 	case status == http.StatusUnprocessableEntity: // FastAPI's word for a bad parameter.
 		resp.StatusCode = http.StatusBadRequest
 	}
-	result.Err = api.Errorf(outcome, "replica %s answered %s: %.1000s", server.Name, resp.Status, message)
+	result.Err = serverError(outcome, server, "answered "+resp.Status, message)
 	if r.reply, r.body = resp, body; !inForm {
 		r.body, _ = json.Marshal(openai.NewErrorBody(result.Err)) // It is only strings.
 		resp.Header.Set("Content-Type", "application/json")
 	}
 	return result
+}
+
+// serverError keeps a server's own words private, since they often quote the prompt.
+func serverError(outcome api.Outcome, server dispatch.Server, did, words string) error {
+	summary := "replica " + server.Name + " " + did
+	return &api.Private{Summary: summary, Err: api.Errorf(outcome, "%s: %.1000s", summary, words)}
 }
 
 // stream sends nothing, not even the header, until there is an event. Until then the call can be tried again.
@@ -184,7 +190,7 @@ func (r *relay) stream(server dispatch.Server, resp *http.Response) model.CallRe
 	switch err := scanner.Err(); {
 	case seen.failure != "":
 		r.told = true
-		return model.CallResult{Fate: model.Failed, Err: fmt.Errorf("replica %s sent an error: %.1000s", server.Name, seen.failure)}
+		return model.CallResult{Fate: model.Failed, Err: serverError(api.Failed, server, "sent an error", seen.failure)}
 	case !seen.done && (err != nil || !seen.finished): // Some servers never send [DONE].
 		return r.broken(server, cmp.Or(err, io.ErrUnexpectedEOF))
 	}

@@ -23,7 +23,9 @@ func BadParam(param, format string, args ...any) *ParamError {
 
 func (e *ParamError) Error() string { return e.Param + ": " + e.Err.Error() }
 
-func (e *ParamError) Unwrap() error { return &api.Error{Outcome: api.Invalid, Err: e.Err} }
+func (e *ParamError) Unwrap() error {
+	return &api.Error{Outcome: api.Invalid, Err: &api.Private{Summary: e.Param + " was refused", Err: e.Err}}
+}
 
 // ErrorBody is the body of a reply that is not a success, and the last event of a stream that fails.
 type ErrorBody struct {

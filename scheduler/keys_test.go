@@ -1,0 +1,206 @@
+package scheduler
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+
+	"github.com/nomad-caravan/caravan/internal/tensor"
+	"github.com/nomad-caravan/caravan/scheduler/internal/access"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/kserve/pb"
+	"github.com/nomad-caravan/caravan/scheduler/internal/parrot"
+)
+
+const inferEcho = "/v2/models/echo/infer"
+
+// keyed is a scheduler with keys. It has the server "m", the kernel "echo", and the
+// language model "hidden", which only the admin may call.
+type keyed struct {
+	stranger, admin, app, lowly, scraper holder
+
+	servers *chatServers
+	path    string
+	log     *transcript
+}
+
+func startKeyed(t *testing.T) *keyed {
+	k := &keyed{servers: newChatServers(t), path: filepath.Join(t.TempDir(), "keys.hcl")}
+	k.admin.key = newKey(t, k.path, "ops", "--admin")
+	k.app.key = newKey(t, k.path, "app", "--model", "m,e*", "--max-priority", "high")
+	k.lowly.key = newKey(t, k.path, "lowly", "--model", "echo", "--max-priority", "low")
+	k.scraper.key = newKey(t, k.path, "scraper", "--metrics")
+	n := k.servers.nomad
+	k.servers.join(t, 1)
+	n.list("echo", startWorker(t, echoing(tensor.Int32, 8), echo))
+	n.list("hidden", startWorker(t, parrot.Describe(8), nil))
+	r, log := startCommand(t, n.block()+fmt.Sprintf("keys_file = %q", k.path))
+	for _, h := range []*holder{&k.stranger, &k.admin, &k.app, &k.lowly, &k.scraper} {
+		h.rig, h.tb = r, t
+	}
+	k.log = log
+	k.admin.await("/v2/models/echo/ready", http.StatusOK)
+	return k
+}
+
+func TestEachRouteWantsItsKindOfKey(t *testing.T) {
+	k := startKeyed(t)
+	wrong := holder{k.app.rig, t, access.NewSecret()}
+	hashOnly := holder{k.app.rig, t, access.HashOf(k.admin.key).String()}
+	for _, route := range []struct{ path, body, want string }{
+		{"/v2/health/live", "", "200 200 200 200 200 200"},
+		{"/v2/health/ready", "", "200 200 200 200 200 200"},
+		{"/v2", "", "401 401 401 200 200 200"},
+		{"/v2/models/echo", "", "401 401 401 403 200 200"},
+		{"/v2/models/echo/versions/1/ready", "", "401 401 401 403 200 200"},
+		{"/v2/models/echo@default/infer", rows(1), "401 401 401 403 200 200"},
+		{"/v2/models/echo@team/infer", rows(1), "401 401 401 403 403 404"},
+		{"/v1/models/hidden", "", "401 401 401 403 403 200"},
+		{"/metrics", "", "401 401 401 200 403 200"},
+		{"/api/v1/status", "", "401 401 401 403 403 200"},
+		{"/%61pi/v1/config", "", "401 401 401 403 403 200"},
+		{"/ui/../api/v1/requests", "", "401 401 401 403 403 200"},
+		{"/api/v1/models/echo/wake", "{}", "401 401 401 403 403 200"},
+		{"/api/v1/requests/none/cancel", "{}", "401 401 401 403 403 404"},
+	} {
+		var got []string
+		for _, h := range []holder{k.stranger, wrong, hashOnly, k.scraper, k.app, k.admin} {
+			got = append(got, fmt.Sprint(h.call(route.path, route.body).status))
+		}
+		if strings.Join(got, " ") != route.want {
+			t.Errorf("%s: got %v, want %s", route.path, got, route.want)
+		}
+	}
+	if got := k.stranger.call(inferEcho, rows(1)).want(t, 401, "Authorization: Bearer KEY"); got.header.Get("WWW-Authenticate") != "Bearer" {
+		t.Errorf("got the header %v", got.header)
+	}
+	k.stranger.call(inferEcho, rows(1), "Authorization", "bearer  "+k.app.key).wantRows(t, 1)
+	wrong.call(chatPath, chatBody("hi")).want(t, 401, `"code":"invalid_api_key"`).wantOpenAIError(t, 401, "not one of this scheduler's")
+	k.lowly.call(chatPath, chatBody("hi")).wantOpenAIError(t, 403, `key "lowly" may not call model "m"; its models are [echo]`)
+	k.scraper.call("/metrics", "").want(t, 200, `caravan_denied_total{outcome="unauthorized"} 38`)
+}
+
+func TestAKeyLearnsNothingOfOtherModels(t *testing.T) {
+	k := startKeyed(t)
+	k.admin.call("/v1/models", "").want(t, 200, `"hidden"`, `"m"`)
+	wantNone(t, "the list", k.app.call("/v1/models", "").want(t, 200, `"m"`).body, "hidden")
+	wantNone(t, "a 404", k.app.call("/v2/models/elk", "").want(t, 404).body, "hidden")
+	there, absent := k.app.call("/v2/models/hidden", "").want(t, 403), k.app.call("/v2/models/absent", "").want(t, 403)
+	if strings.ReplaceAll(there.body, "hidden", "absent") != absent.body {
+		t.Errorf("got %s and %s, want them alike", there.body, absent.body)
+	}
+}
+
+func TestAPriorityAboveTheKeysIsRefusedWhereverItIsGiven(t *testing.T) {
+	k := startKeyed(t)
+	triton := func(priority int) string {
+		return fmt.Sprintf(`{"parameters":{"priority":%d},%s`, priority, rows(1)[1:])
+	}
+	k.app.call(inferEcho, rows(1), api.HeaderPriority, "high").wantRows(t, 1)
+	k.app.call(inferEcho, triton(2)).wantRows(t, 1)
+	k.app.call(inferEcho, rows(1), api.HeaderPriority, " Critical").want(t, 403, "its highest is high")
+	k.app.call(inferEcho, triton(1)).want(t, 403, "its highest is high")
+	k.app.call(chatPath, `{"priority":-5,"priority":0,`+chatBody("hi")[1:]).wantOpenAIError(t, 403, `its own "priority"`)
+	k.admin.call(inferEcho, triton(1)).wantRows(t, 1)
+
+	k.lowly.call(inferEcho, rows(1), api.HeaderRequestID, "r").wantRows(t, 1)
+	k.admin.call("/api/v1/requests/r", "").want(t, 200, `"priority":"low"`)
+}
+
+func TestAWrongKeyIsRefusedBeforeItsBodyIsRead(t *testing.T) {
+	k := startKeyed(t)
+	for _, c := range []struct {
+		path, key, priority string
+		status              int
+	}{
+		{inferEcho, "wrong", "", 401},
+		{chatPath, "wrong", "", 401},
+		{chatPath, k.app.key, "critical", 403},
+		{"/v2/models/hidden/infer", k.app.key, "", 403},
+		{"/api/v1/requests/r/priority", k.app.key, "", 403},
+	} {
+		conn, err := net.Dial("tcp", k.app.addr)
+		if err != nil {
+			t.Fatal(err)
+		}
+		fmt.Fprintf(conn, "POST %s HTTP/1.1\r\nHost: h\r\nAuthorization: Bearer %s\r\nCaravan-Priority: %s\r\nContent-Length: 100\r\n\r\n", c.path, c.key, c.priority)
+		wantStatus(t, conn, c.status)
+	}
+
+	transport := &http.Transport{Protocols: new(http.Protocols)}
+	transport.Protocols.SetUnencryptedHTTP2(true)
+	defer transport.CloseIdleConnections()
+	body, unsent := io.Pipe()
+	defer unsent.Close()
+	req, _ := http.NewRequestWithContext(t.Context(), http.MethodPost, "http://"+k.app.addr+pb.GRPCInferenceService_ModelInfer_FullMethodName, body)
+	req.Header.Set("Content-Type", "application/grpc")
+	resp, err := transport.RoundTrip(req)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if resp.Body.Close(); resp.Header.Get("Grpc-Status") != "16" {
+		t.Errorf("got the header %v", resp.Header)
+	}
+}
+
+func TestGRPCWantsTheSameKeys(t *testing.T) {
+	k := startKeyed(t)
+	client := k.app.grpc(t)
+	as := func(h holder, more ...string) context.Context {
+		return metadata.AppendToOutgoingContext(t.Context(), append(more, "authorization", "Bearer "+h.key)...)
+	}
+	request := protoRows(1)
+	request.Model = "echo"
+	_, err := client.ServerReady(t.Context(), &pb.Empty{})
+	wantCode(t, err, codes.OK, "")
+	_, err = client.ModelInfer(as(k.app), request)
+	wantCode(t, err, codes.OK, "")
+	_, err = client.ModelInfer(t.Context(), request)
+	wantCode(t, err, codes.Unauthenticated, `want the header "Authorization: Bearer KEY"`)
+	_, err = client.ModelInfer(as(k.app, "caravan-priority", "critical"), request)
+	wantCode(t, err, codes.PermissionDenied, "its highest is high")
+	_, err = client.ModelInfer(as(k.scraper), request)
+	wantCode(t, err, codes.PermissionDenied, "may not call")
+	_, err = client.ModelMetadata(as(k.app), &pb.ModelName{Name: "hidden"})
+	wantCode(t, err, codes.PermissionDenied, "may not call")
+	_, err = client.ModelReady(as(k.app), &pb.ModelName{Name: "hidden"})
+	wantCode(t, err, codes.PermissionDenied, "may not call")
+}
+
+func TestAKeyNeverReachesAServer(t *testing.T) {
+	k := startKeyed(t)
+	open := startScheduler(t, k.servers.nomad)
+	for _, h := range []holder{k.app, {open, t, k.app.key}} {
+		done := make(chan reply)
+		go func() { done <- h.call(chatPath, chatBody("hi"), "Api-Key", h.key, "X-Api-Key", h.key) }()
+		u := k.servers.next(t)
+		wantNone(t, "the server's header", fmt.Sprint(u.Header), h.key)
+		u.answer(200, "{}")
+		(<-done).want(t, 200)
+	}
+}
+
+func TestKeysReloadAndAMistakeKeepsTheOldOnes(t *testing.T) {
+	k := startKeyed(t)
+	late := holder{k.app.rig, t, newKey(t, k.path, "late", "--model", "echo")}
+	late.await("/v2", 200)
+
+	good, _ := os.ReadFile(k.path)
+	writeFile(t, k.path, "\nkye {}\n"+string(good))
+	k.log.await(t, "keys.hcl:2,")
+	late.call(inferEcho, rows(1)).wantRows(t, 1)
+	k.scraper.call("/metrics", "").want(t, 200, `caravan_reload_failing{file="keys"} 1`)
+
+	writeFile(t, k.path, "")
+	k.admin.await("/v2", 401)
+	k.stranger.call(inferEcho, rows(1)).want(t, 401)
+}
