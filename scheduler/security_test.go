@@ -159,11 +159,12 @@ func TestSecretsAndPromptsAreKeptNowhere(t *testing.T) {
 	key, wrong := newKey(t, keysFile, "ops", "--admin"), access.NewSecret()
 	t.Setenv("NOMAD_TOKEN", canary+"-nomad")
 	t.Setenv("CONSUL_HTTP_TOKEN", canary+"-consul")
+	t.Setenv("CONSUL_HTTP_AUTH", "user:"+canary)
 	r, log := startCommand(t, fmt.Sprintf(`
 		log_level = "debug"
 		keys_file = %q
 		nomad { address = "http://user:%[2]s@%[3]s" }
-		consul { address = "http://user:%[2]s@%[4]s" }
+		consul { address = "%[4]s" }
 		mqtt {
 		  broker   = "tcp://user:%[2]s@%[5]s"
 		  password = %[2]q
@@ -214,6 +215,7 @@ func TestAnAddressThatCannotBeUsedKeepsItsPassword(t *testing.T) {
 		c := defaultConfig()
 		c.Nomad.Address, c.Consul.Address = address, address
 		for _, c.Nomad.Enabled = range []bool{true, false} {
+			c.Consul.Enabled = !c.Nomad.Enabled
 			sources, err := c.sources()
 			wantNone(t, "the error", fmt.Sprint(err), "CANARY")
 			for _, source := range sources {

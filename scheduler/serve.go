@@ -7,7 +7,9 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"net/url"
 	"os"
+	"strings"
 	"sync"
 	"time"
 
@@ -151,6 +153,9 @@ func (c config) sources() (sources []discovery.Source, err error) {
 	if c.Nomad.Enabled {
 		settings := nomad.DefaultConfig()
 		settings.Address = cmp.Or(c.Nomad.Address, settings.Address)
+		if _, err := url.Parse(settings.Address); err != nil { // Its error would quote a password.
+			return nil, errors.New(`got an address for Nomad that is not a URL such as "https://127.0.0.1:4646"`)
+		}
 		client, err := nomad.NewClient(settings)
 		if err != nil {
 			return nil, fmt.Errorf("set up the Nomad client: %w", err)
@@ -158,6 +163,9 @@ func (c config) sources() (sources []discovery.Source, err error) {
 		sources = append(sources, discovery.Nomad{Client: client})
 	}
 	if address := cmp.Or(c.Consul.Address, os.Getenv(consul.HTTPAddrEnvName)); c.Consul.Enabled && address != "" {
+		if strings.Contains(address, "@") { // The client would take it all for a host, and quote it in every error.
+			return nil, fmt.Errorf("got a user in Consul's address; set %s instead", consul.HTTPAuthEnvName)
+		}
 		settings := consul.DefaultConfig()
 		settings.Address = address
 		client, err := consul.NewClient(settings)
