@@ -3,10 +3,13 @@ export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
 
 TOOLS := $(addprefix .tools/,bin/nomad bin/consul bin/nomad-1.9.7 bin/ptxas lib/libonnxruntime.so bin/python)
 INTEROP_PYTHON := .tools/bin/python-interop
+LINTER := .tools/bin/golangci-lint
 LLAMA_SERVER := .tools/env/llama.cpp/bin/llama-server
 
 # The lint target vets. To do it again would analyse every dependency for each kind of build.
-GO_TEST := go test -vet=off
+# Short tests try fewer seeds and samples, and skip nothing. SHORT= tries them all.
+SHORT := -short
+GO_TEST := go test -vet=off $(SHORT)
 
 PYTHON_FILES = $(shell find . -name .tools -prune -o -name '*.py' -print)
 
@@ -34,9 +37,8 @@ interop: .tools/bin/nomad .tools/lib/libonnxruntime.so $(INTEROP_PYTHON) $(LLAMA
 bench: tools ## Run every benchmark, one package at a time
 	go test -p 1 -timeout=60m -run '^$$' -bench . ./...
 
-lint: $(INTEROP_PYTHON) ## Check the Go, go.mod and the Python
-	go vet ./...
-	GOGC=400 go tool -modfile=tools/lint/go.mod golangci-lint run
+lint: $(LINTER) $(INTEROP_PYTHON) ## Check the Go, go.mod and the Python
+	GOGC=400 $(LINTER) run
 	go mod tidy -diff
 	$(INTEROP_PYTHON) -m ruff format --no-cache --check $(PYTHON_FILES)
 	$(INTEROP_PYTHON) -m ruff check --no-cache --extend-select ANN,B,I,UP --ignore ANN401 $(PYTHON_FILES)
@@ -51,7 +53,7 @@ gpu-check: ## Build dist/gpu-check, a folder that checks a machine's GPU, and ru
 	cp -r examples dist/gpu-check/
 	dist/gpu-check/gpu-check
 
-$(TOOLS) $(INTEROP_PYTHON) $(LLAMA_SERVER):
+$(TOOLS) $(INTEROP_PYTHON) $(LINTER) $(LLAMA_SERVER):
 	@go run ./internal/tools $@
 
 $(INTEROP_PYTHON): e2e/interop/requirements.txt

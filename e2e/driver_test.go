@@ -184,10 +184,14 @@ func testBadKernels(t *testing.T, c *cluster.Cluster, s *cluster.Scheduler) {
 		"hog":     {puppetHog, "ran out of memory; the task's limit is 300 MB"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			if name == "hog" {
+			config := "restart_delays = []\n"
+			switch name {
+			case "hog":
 				needCgroups(t, c)
+			case "loop": // On a slow machine, the others could be taken for hung.
+				config += `hang_timeout = "3s"`
 			}
-			job, _ := puppetJob{name: name, config: `hang_timeout = "3s"` + "\n" + `restart_delays = []`}.serve(t, c, s)
+			job, _ := puppetJob{name: name, config: config}.serve(t, c, s)
 			_, err := orderPuppet(t, s, name, test.order)
 			if failure, ok := errors.AsType[*inferError](err); !ok || failure.Status != http.StatusBadGateway {
 				t.Errorf("got %v, want a 502", err)

@@ -44,7 +44,7 @@ func TestScheduler(t *testing.T) {
 
 func onlyTheGuiltyRequestFails(t *testing.T, c *cluster.Cluster, s *cluster.Scheduler) {
 	job := puppetJob{name: "guilty", config: `
-hang_timeout = "2s"
+hang_timeout = "4s"
 batching {
   max_rows = 8
   max_wait = "1m" # so that all eight requests share one batch

@@ -90,6 +90,13 @@ func python(name string, pipArgs ...string) source {
 	}
 }
 
+// goInstall builds a program from its module's source.
+func goInstall(program string) source {
+	return func(ctx context.Context, dir string) error {
+		return run(ctx, "env", "GOBIN="+filepath.Join(dir, "bin"), "go", "install", program)
+	}
+}
+
 func run(ctx context.Context, program string, args ...string) error {
 	if out, err := exec.CommandContext(ctx, program, args...).CombinedOutput(); err != nil {
 		return fmt.Errorf("%s %s: %w\n%s", program, strings.Join(args, " "), err, out)

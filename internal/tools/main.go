@@ -16,6 +16,8 @@ import (
 const (
 	folder   = ".tools"
 	releases = "https://releases.hashicorp.com"
+
+	linterVersion = "2.12.2"
 )
 
 // A source is one way to install a tool under dir.
@@ -52,8 +54,12 @@ var catalog = map[string]tool{
 	)),
 	// Every CPU build for x86 brings MKL, and 900 MB with it. The program finds its libraries in ../lib, so it stays among them.
 	"env/llama.cpp/bin/llama-server": {sources: []source{condaForge("llama.cpp", []string{"llama.cpp=9222=cpu*"})}},
-	"bin/python":                     optional(python("python", "numpy")),
-	"bin/python-interop":             {sources: []source{python("python-interop", "--requirement", "e2e/interop/requirements.txt")}},
+	"bin/golangci-lint": {sources: []source{
+		condaForge("golangci-lint", []string{"golangci-lint=" + linterVersion}, file{"bin/golangci-lint", "bin/golangci-lint"}),
+		goInstall("github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v" + linterVersion), // This takes minutes.
+	}},
+	"bin/python":         optional(python("python", "numpy")),
+	"bin/python-interop": {sources: []source{python("python-interop", "--requirement", "e2e/interop/requirements.txt")}},
 }
 
 var cudaTarget = map[string]string{"amd64": "targets/x86_64-linux", "arm64": "targets/sbsa-linux"}[runtime.GOARCH]

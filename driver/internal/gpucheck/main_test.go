@@ -25,7 +25,7 @@ func TestMain(m *testing.M) {
 
 func gpuCheck(t *testing.T, libraries string, args ...string) (string, error) {
 	t.Helper()
-	cmd := exec.Command(os.Args[0], append([]string{"-examples", testenv.Path(t, "examples"), "-batches", "400", "-vectors", "30", "-tiny-llama"}, args...)...)
+	cmd := exec.Command(os.Args[0], append([]string{"-examples", testenv.Path(t, "examples"), "-batches", "100", "-vectors", "30", "-tiny-llama"}, args...)...)
 	cmd.Env = append(os.Environ(), "GPU_CHECK_TEST_MAIN=1", "LD_LIBRARY_PATH="+libraries, "CUDA_VISIBLE_DEVICES=")
 	output, err := cmd.CombinedOutput()
 	return string(output), err

@@ -135,7 +135,10 @@ func TestTokensAreDrawnAsOftenAsTemperatureAndTopPSay(t *testing.T) {
 		row[token] = float32(logits[i])
 	}
 	g := openGenerator(t, tableConfig(t, row), cpuHost())
-	const draws = 4000
+	draws := 4000
+	if testing.Short() {
+		draws = 1000
+	}
 	for _, test := range []struct {
 		temperature, topP float32
 		kept              int
@@ -154,8 +157,8 @@ func TestTokensAreDrawnAsOftenAsTemperatureAndTopPSay(t *testing.T) {
 				counts[token.ID]++
 			}
 			for i, p := range refllama.Softmax(logits[:test.kept], max(1e-9, float64(test.temperature))) {
-				if got := counts[tokens[i]]; math.Abs(got-p*draws) > 4*math.Sqrt(draws*p*(1-p)) {
-					t.Errorf("%+v over %s: token %d came %v times, want about %.0f", test, varied, tokens[i], got, p*draws)
+				if got, want := counts[tokens[i]], p*float64(draws); math.Abs(got-want) > 4*math.Sqrt(want*(1-p)) {
+					t.Errorf("%+v over %s: token %d came %v times, want about %.0f", test, varied, tokens[i], got, want)
 				}
 				delete(counts, tokens[i])
 			}

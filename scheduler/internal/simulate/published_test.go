@@ -30,16 +30,20 @@ func openB(tb testing.TB, list string) (cluster, []place.Demand) {
 	return c, pods
 }
 
-// mean is the percentage allocated at a demand of 130%, over the seeds 42 to 51.
+// mean is the percentage allocated at a demand of 130%, over the seeds 42 to 51. A
+// short run gives a large cluster two, as it is slow to fill and varies little.
 func mean(t *testing.T, c cluster, pods []place.Demand, name string) (percent float64) {
 	t.Helper()
-	const seeds = 10
-	for seed := range uint64(seeds) {
+	seeds := uint64(10)
+	if testing.Short() && len(c.nodes) > 1000 {
+		seeds = 2
+	}
+	for seed := range seeds {
 		result, err := experiment{pipeline: policy.Builtin().Placement[name], demand: 1.3, seed: 42 + seed}.fill(t.Context(), c, pods)
 		if err != nil {
 			t.Fatal(err)
 		}
-		percent += result.Allocated / seeds
+		percent += result.Allocated / float64(seeds)
 	}
 	t.Logf("%s: %.2f", name, percent)
 	return percent
