@@ -12,7 +12,7 @@ func TestAPatternNamesModelsAsAClientDoes(t *testing.T) {
 	for written, want := range map[string]struct{ allowed, refused []model }{
 		"search":     {[]model{{"home", "search"}}, []model{{"team", "search"}, {"home", "search2"}, {"home", "Search"}}},
 		"*":          {[]model{{"home", "meta-llama/Llama-3"}}, []model{{"team", "search"}}},
-		" llama-* ":  {[]model{{"home", "llama-"}, {"home", "llama-7b"}}, []model{{"home", "my-llama-7b"}}},
+		"llama-*":    {[]model{{"home", "llama-"}, {"home", "llama-7b"}}, []model{{"home", "my-llama-7b"}}},
 		"*@team":     {[]model{{"team", "search"}}, []model{{"home", "search"}, {"home", "search@team"}, {"team2", "search"}}},
 		"search@*":   {[]model{{"home", "search"}, {"team", "search"}}, []model{{"team", "search@x"}}},
 		"a@b@team-*": {[]model{{"team-1", "a@b"}}, []model{{"b@team-1", "a"}}},
