@@ -130,10 +130,17 @@ func sharing(target string, node *nomad.Node, others []*nomad.Node) (n int) {
 	return n
 }
 
-func (t *Template) constraints() []*nomad.Constraint {
-	all := slices.Concat(t.job.Constraints, t.group().Constraints)
+func (t *Template) constraintLists() []*[]*nomad.Constraint {
+	lists := []*[]*nomad.Constraint{&t.job.Constraints, &t.group().Constraints}
 	for _, task := range t.group().Tasks {
-		all = append(all, task.Constraints...)
+		lists = append(lists, &task.Constraints)
+	}
+	return lists
+}
+
+func (t *Template) constraints() (all []*nomad.Constraint) {
+	for _, list := range t.constraintLists() {
+		all = append(all, *list...)
 	}
 	return all
 }

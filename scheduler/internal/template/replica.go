@@ -33,6 +33,8 @@ type Record struct {
 	Version     uint64 `json:"version"`
 	ModifyIndex uint64 `json:"modify_index"`
 	Digest      string `json:"digest"`
+	// Distinct is the template's distinct_hosts and distinct_property, which the job lacks.
+	Distinct []*nomad.Constraint `json:"distinct,omitempty"`
 }
 
 // Replica is a job that a scheduler has made from a template.
@@ -59,7 +61,23 @@ func ReadReplica(job *nomad.Job) *Replica {
 	r.From.eachPin(r.Pin, func(list *[]*nomad.Constraint, pin nomad.Constraint) {
 		*list = slices.DeleteFunc(*list, func(c *nomad.Constraint) bool { return *c == pin })
 	})
+	r.From.job.Constraints = append(r.From.job.Constraints, r.Distinct...)
 	return &r
+}
+
+// takeDistinct removes the constraints that keep replicas apart. In a job of one
+// replica, all that Nomad could do with them is refuse its canary.
+func (t *Template) takeDistinct() (taken []*nomad.Constraint) {
+	for _, list := range t.constraintLists() {
+		*list = slices.DeleteFunc(*list, func(c *nomad.Constraint) bool {
+			distinct := c.Operand == nomad.ConstraintDistinctHosts || c.Operand == nomad.ConstraintDistinctProperty
+			if distinct {
+				taken = append(taken, c)
+			}
+			return distinct
+		})
+	}
+	return taken
 }
 
 // eachPin visits the constraints that hold a replica to its place.
@@ -90,6 +108,7 @@ func (t *Template) Job(index int, p Pin) *nomad.Job {
 	job.ID, job.Name = &id, &id
 	job.Meta = map[string]string{recordKey: string(encode(Record{
 		Format: recordFormat, Template: t.Key, Index: index, Pin: p, Version: t.Version, ModifyIndex: t.Index, Digest: t.Digest,
+		Distinct: pinned.takeDistinct(),
 	}))}
 	maps.Copy(job.Meta, t.job.Meta)
 	group.Count = new(1)

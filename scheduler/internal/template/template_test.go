@@ -212,6 +212,18 @@ func TestAffinitiesSpreadsAndDistinctPropertiesSeeTheOtherReplicas(t *testing.T)
 	}
 }
 
+func TestOnlyTheSchedulerKeepsReplicasApart(t *testing.T) {
+	for _, c := range []*nomad.Constraint{nomad.NewConstraint("", "distinct_hosts", "true"), nomad.NewConstraint("${meta.rack}", "distinct_property", "")} {
+		job := Find(sample(func(_ *nomad.Job, g *nomad.TaskGroup) { g.Constrain(c) }))[0].Job(0, Pin{NodeID: "a"})
+		if got := len(job.Constraints) + len(job.TaskGroups[0].Constraints); got != 1 {
+			t.Errorf("%s: got %d constraints, want only the pin, or Nomad refuses a canary on the same node", c.Operand, got)
+		}
+		if a := node("a", "r1"); ReadReplica(job).From.Crowded(a, []*nomad.Node{a}) == "" {
+			t.Errorf("%s: the version that is read from a replica has lost it", c.Operand)
+		}
+	}
+}
+
 func TestGrantsNameEachReplicaAndQuoteIt(t *testing.T) {
 	if got := Find(sample())[0].Grants(); got != "" {
 		t.Errorf("with no secrets: got %q", got)
