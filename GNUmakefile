@@ -13,7 +13,7 @@ GO_TEST := go test -vet=off $(SHORT)
 
 PYTHON_FILES = $(shell find . -name .tools -prune -o -name '*.py' -print)
 
-.PHONY: help build tools demo test interop bench lint generate gpu-check
+.PHONY: help build tools demo test interop chaos bench lint generate gpu-check
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -27,12 +27,19 @@ demo: .tools/bin/nomad build ## Run the search example on a private cluster
 	PATH="$(CURDIR)/.tools/bin:$$PATH" go run ./internal/demo
 
 test: tools ## Run the unit tests, then the end-to-end tests on real Nomad and Consul
-	$(GO_TEST) -race $$(go list ./... | grep -Ev '/e2e(/interop)?$$')
+	$(GO_TEST) -race $$(go list ./... | grep -Ev '/e2e(/interop|/chaos)?$$')
 	$(GO_TEST) -run Published ./scheduler/internal/simulate # These are too slow under the race detector.
 	$(GO_TEST) -count=1 -parallel=4 -timeout=20m ./e2e
 
 interop: .tools/bin/nomad .tools/lib/libonnxruntime.so $(INTEROP_PYTHON) $(LLAMA_SERVER) ## Drive real clusters with the stock tritonclient and openai
 	CARAVAN_TEST_NO_SKIP=1 $(GO_TEST) -count=1 -timeout=20m -v ./e2e/interop
+
+SEED := 1
+FAULTS := 200
+
+chaos: .tools/bin/nomad .tools/bin/consul ## Cause FAULTS faults, drawn from SEED, on three nodes under load
+	rm -rf dist/chaos && mkdir -p dist/chaos
+	CARAVAN_TEST_NO_SKIP=1 $(GO_TEST) -count=1 -timeout=0 -v -artifacts -outputdir=$(CURDIR)/dist/chaos ./e2e/chaos -seed=$(SEED) -faults=$(FAULTS)
 
 bench: tools ## Run every benchmark, one package at a time
 	go test -p 1 -timeout=60m -run '^$$' -bench . ./...
