@@ -2,6 +2,7 @@ package driver
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 
 	"github.com/nomad-caravan/caravan/driver/internal/cgroup"
@@ -31,6 +32,10 @@ func decodeHandle(stored *pb.TaskHandle) (h handle, err error) {
 	}
 	if err := json.Unmarshal(stored.GetDriverState(), &h); err != nil {
 		return h, fmt.Errorf("read the task's handle: %w", err)
+	}
+	// What is killed in place of a lost supervisor is found by these.
+	if h.Dir == "" || h.Mark == "" {
+		return h, errors.New("read the task's handle: it lacks the task's folder or mark")
 	}
 	return h, nil
 }

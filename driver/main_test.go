@@ -135,7 +135,9 @@ type fixture struct {
 }
 
 // newFixture lays out a task as Nomad does. Its config is the puppet's, and more.
-func newFixture(t *testing.T, more tree) *fixture {
+func newFixture(t *testing.T, more tree) *fixture { return newFixtureIn(t, dataDir, more) }
+
+func newFixtureIn(t *testing.T, dataDir string, more tree) *fixture {
 	if sandbox.LandlockABI() == 0 {
 		testenv.Lacks(t, "needs Landlock")
 	}

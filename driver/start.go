@@ -66,7 +66,7 @@ func (p *plugin) ensureSupervisor(ctx context.Context, config *pb.TaskConfig, h 
 	switch {
 	case errors.Is(err, supervisor.ErrLost):
 		if _, err := os.Stat(string(h.Dir)); err == nil {
-			p.killStrays(h)
+			p.killStrays(config, h)
 		}
 	case err != nil:
 		return nomadplugin.Recoverable(err)

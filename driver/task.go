@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -70,7 +71,7 @@ func (p *plugin) follow(t *task) {
 			t.failure = last.Failure
 			return
 		case errors.Is(err, supervisor.ErrLost):
-			p.killStrays(t.handle)
+			p.killStrays(t.config, t.handle)
 			t.failure = &lifecycle.Failure{Cause: lifecycle.CauseCrash, Message: err.Error(), ExitCode: 1}
 			return
 		}
@@ -80,13 +81,15 @@ func (p *plugin) follow(t *task) {
 	}
 }
 
-// killStrays kills a task's processes without the help of its supervisor.
-func (p *plugin) killStrays(h handle) {
+// killStrays kills a task's processes without the help of its supervisor, and
+// the supervisor too, if it lives and cannot be reached.
+func (p *plugin) killStrays(config *pb.TaskConfig, h handle) {
 	ctx, cancel := context.WithTimeout(context.Background(), supervisor.DefaultStopTimeout)
 	defer cancel()
 	err := proctree.KillAll(ctx, func() ([]int, error) {
-		pids, err := proctree.Marked(h.Mark)
-		return append(pids, h.Cgroup.PIDs()...), err
+		supervisors, findErr := supervisor.Find(config.GetAllocId(), config.GetName())
+		marked, err := proctree.Marked(h.Mark)
+		return slices.Concat(supervisors, marked, h.Cgroup.PIDs()), errors.Join(findErr, err)
 	})
 	if err != nil {
 		p.log.Error("could not end a task", "dir", h.Dir, "error", err)
@@ -119,7 +122,7 @@ func (p *plugin) RecoverTask(ctx context.Context, req *pb.RecoverTaskRequest) (*
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
 	if _, err := h.Dir.Record(ctx); errors.Is(err, supervisor.ErrLost) {
-		p.killStrays(h)
+		p.killStrays(req.GetHandle().GetConfig(), h)
 		return nil, err
 	}
 	p.track(req.GetHandle().GetConfig(), h)

@@ -11,9 +11,11 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"slices"
 	"syscall"
 	"time"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-caravan/caravan/driver/internal/sandbox"
@@ -38,12 +40,15 @@ func Start(spec Spec) error {
 		return err
 	}
 	defer log.Close()
+	// With this room it can still say that the disk has filled. Not every file system reserves any.
+	if err := unix.Fallocate(int(log.Fd()), unix.FALLOC_FL_KEEP_SIZE, 0, 4096); errors.Is(err, unix.ENOSPC) {
+		return fmt.Errorf("write %s: %w", log.Name(), err)
+	}
 
 	d := spec.Worker.Description
 	cmd := &exec.Cmd{
 		Path: sandbox.Self,
-		// The last two are for whoever reads the list of processes.
-		Args: []string{"caravan", Command, d.AllocID, d.Task},
+		Args: commandLine(d.AllocID, d.Task),
 		// A thread and a cache for each core of a large node would be most of its memory.
 		Env:         []string{"GOMAXPROCS=2"},
 		Dir:         "/",
@@ -56,6 +61,20 @@ func Start(spec Spec) error {
 	}
 	go cmd.Wait() //nolint:errcheck // This only reaps it. The record tells how the task ended.
 	return nil
+}
+
+func commandLine(allocID, task string) []string { return []string{"caravan", Command, allocID, task} }
+
+// Find returns the processes of a task's supervisor, also of one whose socket has
+// been removed. Its command line is all that an unprivileged plugin can read of it.
+func Find(allocID, task string) (pids []int, err error) {
+	procs, err := procfs.AllProcs()
+	for _, proc := range procs {
+		if args, _ := proc.CmdLine(); slices.Equal(args, commandLine(allocID, task)) {
+			pids = append(pids, proc.PID)
+		}
+	}
+	return pids, err
 }
 
 func inMemory(v any) (*os.File, error) {

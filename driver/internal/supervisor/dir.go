@@ -20,7 +20,7 @@ type Dir string
 const (
 	socketName  = "control.sock"
 	recordName  = "record.json"
-	logName     = "supervisor.log" // its stderr, which only a bug writes to
+	logName     = "supervisor.log" // its stderr, for a bug or a record that cannot be written
 	claimedName = "claimed"
 	toldName    = "events-told"
 )
@@ -83,12 +83,12 @@ func (d Dir) read() (Record, error) {
 		}
 		return Record{}, ErrLost
 	}
-	var r Record
-	if err == nil {
-		err = json.Unmarshal(data, &r)
-	}
 	if err != nil {
 		return Record{}, fmt.Errorf("%w that can be read: %w", ErrLost, err)
+	}
+	var r Record
+	if json.Unmarshal(data, &r) != nil || !r.Ended {
+		return Record{}, fmt.Errorf("%w that can be read: %s is damaged", ErrLost, d.File(recordName))
 	}
 	return r, nil
 }

@@ -86,7 +86,7 @@ func Run(ctx context.Context) error {
 	calls := s.serve(control)
 
 	if err := s.prepare(); err != nil {
-		s.failure = &lifecycle.Failure{Cause: lifecycle.CauseError, Message: err.Error(), Permanent: true}
+		s.failure = &lifecycle.Failure{Cause: lifecycle.CauseError, Message: err.Error(), Permanent: !errors.Is(err, syscall.ENOSPC)}
 	} else {
 		close(s.prepared)
 		shedCode()
@@ -97,9 +97,11 @@ func Run(ctx context.Context) error {
 	close(s.ended)
 	// The socket stays open until the process exits: whoever finds it closed
 	// can count on the record, or on there never being one.
-	err = s.spec.Dir.write(s.record())
-	calls.finish()
-	return err
+	defer calls.finish()
+	if err := s.spec.Dir.write(s.record()); err != nil {
+		return fmt.Errorf("keep the exit status: %w", err)
+	}
+	return nil
 }
 
 func (s *supervisor) inherit() (*net.UnixListener, error) {

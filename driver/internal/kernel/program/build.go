@@ -10,6 +10,8 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
+	"syscall"
 	"time"
 
 	"github.com/google/renameio/v2"
@@ -45,19 +47,31 @@ func (s Source) Build(ctx context.Context, c Compiler, cacheDir string, log hclo
 	for _, name := range slices.Sorted(maps.Keys(files)) {
 		fmt.Fprintf(key, "%q%q", name, files[name])
 	}
-	path := filepath.Join(cacheDir, fmt.Sprintf("%x%s", key.Sum(nil), c.Extension()))
+	// A build is also named by its own digest, since to load a damaged one would crash every worker.
+	prefix := fmt.Sprintf("%x-", key.Sum(nil))
+	pathOf := func(built []byte) string {
+		return filepath.Join(cacheDir, fmt.Sprintf("%s%x%s", prefix, sha256.Sum256(built), c.Extension()))
+	}
 
-	// The time of last use tells which builds to evict.
 	start := time.Now()
-	if os.Chtimes(path, start, start) == nil {
-		log.Info("found the kernel in the build cache", "source", s.name)
-		return path, nil
+	names, _ := fs.Glob(os.DirFS(cacheDir), prefix+"*") // The pattern is sound.
+	for _, name := range names {
+		path := filepath.Join(cacheDir, name)
+		switch built, err := os.ReadFile(path); {
+		case err == nil && pathOf(built) != path:
+			log.Warn("a build in the cache is damaged", "path", path)
+		// The time of last use tells which builds to evict.
+		case err == nil && os.Chtimes(path, start, start) == nil:
+			log.Info("found the kernel in the build cache", "source", s.name)
+			return path, nil
+		}
 	}
 	output, err := s.compile(ctx, c, files, log)
 	if err != nil {
 		return "", err
 	}
 	log.Info("compiled the kernel", "source", s.name, "took", time.Since(start).Round(time.Millisecond))
+	path := pathOf(output)
 	return path, renameio.WriteFile(path, output, 0o600, renameio.WithTempDir(cacheDir))
 }
 
@@ -78,8 +92,11 @@ func (s Source) compile(ctx context.Context, c Compiler, files map[string][]byte
 	if messages = tidy(messages, dir); messages != "" {
 		log.Warn("the compiler said", "output", messages)
 	}
-	if errors.Is(err, ErrRejected) {
-		return nil, engine.Permanent(errors.New(s.firstError(messages)))
+	switch {
+	case !errors.Is(err, ErrRejected):
+		return output, err
+	case strings.Contains(strings.ToLower(messages), syscall.ENOSPC.Error()):
+		return nil, fmt.Errorf("compile %s in %s: %w", s.name, dir, syscall.ENOSPC)
 	}
-	return output, err
+	return nil, engine.Permanent(errors.New(s.firstError(messages)))
 }
