@@ -12,8 +12,7 @@ import (
 	"github.com/nomad-caravan/caravan/e2e/internal/cluster"
 )
 
-// httpClient keeps a connection for each of many clients at once.
-var httpClient = &http.Client{Timeout: cluster.Patience, Transport: &http.Transport{MaxIdleConnsPerHost: 256}}
+var httpClient = cluster.Client
 
 // wireTensor is KServe's JSON form, written here again so that tests do not
 // take the scheduler's word for it.

@@ -21,7 +21,7 @@ const settle = time.Second
 // place, and the other by Nomad with no delay. It also reads what a supervisor
 // costs, and what a replica uses when idle.
 func BenchmarkRestart(b *testing.B) {
-	c := cluster.Start(b, cluster.Options{NoDevice: true})
+	c := cluster.Start(b, cluster.Options{NoDevice: true, Open: true})
 	s := c.StartScheduler(b)
 	_, inPlace := puppetJob{name: "in-place"}.serve(b, c, s)
 	_, byNomad := puppetJob{name: "by-nomad", config: "restart_delays = []", restart: "attempts = 1000\ndelay = \"0s\""}.serve(b, c, s)

@@ -17,7 +17,7 @@ import (
 // Nomad and a scheduler, with batches of 1 and then of 32. Then the replica idles.
 func BenchmarkSearchExample(b *testing.B) {
 	const dim, checked, idle = 384, 8, 10 * time.Second
-	c := cluster.Start(b, cluster.Options{})
+	c := cluster.Start(b, cluster.Options{Open: true})
 	vectors := refsearch.Vectors(1, 100_000, dim)
 	variables := []string{"vectors=" + c.WriteFile(b, "vectors.bin", tensor.Data(vectors)), fmt.Sprint("dim=", dim)}
 

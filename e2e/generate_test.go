@@ -28,7 +28,7 @@ func streamLlama(ctx context.Context, url, id, fields string, began func()) (str
 		return "", err
 	}
 	req.Header.Set("X-Request-Id", id)
-	resp, err := http.DefaultClient.Do(req)
+	resp, err := httpClient.Do(req)
 	if began(); err != nil {
 		return "", err
 	}
@@ -180,7 +180,7 @@ func TestThirtyTwoStreamsTellThePublishedStory(t *testing.T) {
 // Nomad and a scheduler, to one stream and then to 16. Every text is checked.
 func BenchmarkLlamaStreams(b *testing.B) {
 	const prompt, tokens = "Once upon a time", 128
-	c, model := cluster.Start(b, cluster.Options{NoDevice: true}), refllama.New(refllama.Large, 1)
+	c, model := cluster.Start(b, cluster.Options{NoDevice: true, Open: true}), refllama.New(refllama.Large, 1)
 	c.RunExample(b, "llama", "weights="+c.WriteFile(b, "large.bin", model.Checkpoint()), "tokenizer="+c.WriteFile(b, "large.tok", model.Tokenizer()))
 	s, want := c.StartScheduler(b), model.Greedy(prompt, tokens)
 	s.WaitReady(b, "llama")

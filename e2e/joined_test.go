@@ -85,7 +85,7 @@ func wantRunning(t *testing.T, want int, schedulers ...*cluster.Scheduler) error
 		for range calls {
 			clients.Go(func() {
 				req, _ := http.NewRequestWithContext(ctx, http.MethodPost, s.URL+"/v1/completions", strings.NewReader(`{"model":"joined"}`))
-				if resp, err := http.DefaultClient.Do(req); err == nil {
+				if resp, err := httpClient.Do(req); err == nil {
 					resp.Body.Close()
 				}
 			})

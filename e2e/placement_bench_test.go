@@ -14,7 +14,7 @@ import (
 // BenchmarkWake times a request to the echo example while it has no replica. The
 // first start compiles the kernel, and later ones find it in the node's cache.
 func BenchmarkWake(b *testing.B) {
-	c := cluster.Start(b, cluster.Options{})
+	c := cluster.Start(b, cluster.Options{Open: true})
 	s := c.StartScheduler(b)
 	example, err := os.ReadFile(testenv.Path(b, "examples", "echo", "job.nomad.hcl"))
 	if err != nil {

@@ -31,7 +31,7 @@ func startBehindProxy(t *testing.T, c *cluster.Cluster, readOnly bool) (*cluster
 		t.Fatal(err)
 	}
 	forward, p := httputil.NewSingleHostReverseProxy(target), new(nomadProxy)
-	forward.ErrorLog = log.New(io.Discard, "", 0)
+	forward.Transport, forward.ErrorLog = &http.Transport{TLSClientConfig: cluster.MutualTLS(t)}, log.New(io.Discard, "", 0)
 	p.readOnly.Store(readOnly)
 	p.Server = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.Method != http.MethodGet {

@@ -3,11 +3,9 @@ package e2e
 import (
 	"os/exec"
 	"path/filepath"
-	"strings"
 	"testing"
 
 	"github.com/nomad-caravan/caravan/e2e/internal/cluster"
-	"github.com/nomad-caravan/caravan/internal/agent"
 	"github.com/nomad-caravan/caravan/internal/testenv"
 )
 
@@ -43,17 +41,9 @@ func TestRoutingOnARealCluster(t *testing.T) {
 	t.Run("the step example routes by its own step", func(t *testing.T) {
 		dir, binary := testenv.Path(t, "examples", "step"), filepath.Join(t.TempDir(), "step")
 		cluster.Output(t, exec.CommandContext(t.Context(), "go", "build", "-C", dir, "-buildvcs=false", "-o", binary))
-		addr := agent.Loopback(c.FreePort(t))
-		cmd := exec.Command(binary, "scheduler", "--listen", addr, "--config", filepath.Join(dir, "scheduler.hcl"))
-		cmd.Env = c.Env
-		cluster.Launch(t, "step", cmd)
-		cluster.Wait(t, "both replicas are ready", func() error {
-			status := exec.CommandContext(t.Context(), binary, "status", "--json")
-			status.Env = []string{"CARAVAN_ADDR=" + addr}
-			out, _ := status.Output()
-			return cluster.Want(strings.Count(string(out), `"state": "ready"`), 2)
-		})
-		if served := replicas("http://" + addr); served[allocs["fast"]] != 6 {
+		s := c.StartSchedulerWith(t, binary, nil, "--config", filepath.Join(dir, "scheduler.hcl"))
+		waitStatus(t, s, "routed", "2/2")
+		if served := replicas(s.URL); served[allocs["fast"]] != 6 {
 			t.Errorf("got %v, want all on %s", served, allocs["fast"])
 		}
 	})

@@ -116,6 +116,8 @@ func aModelInConsulIsInItsNamespace(t *testing.T, c *cluster.Cluster, s *cluster
 
 func theSidecarServesItsApplication(t *testing.T, c *cluster.Cluster, _ *cluster.Scheduler) {
 	c.RunExample(t, "echo")
+	c.GrantJob(t, "sidecar", cluster.Policy(t, "nomad-route"))
+	cluster.Output(t, c.Nomad(t, "var", "put", "nomad/jobs/sidecar/app/scheduler", "signing_key=@"+cluster.Credentials(t).SigningKey))
 	alloc := c.RunExample(t, "sidecar", "driver=raw_exec", "caravan="+cluster.Binary(t)).WaitAllocs(t, "running", 1)[0]
 	cluster.Wait(t, "the application has its answer", func() error {
 		if logs := c.Logs(alloc, "app", "stdout"); !strings.Contains(strings.ReplaceAll(logs, " ", ""), "14,15,16") {

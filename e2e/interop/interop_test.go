@@ -30,7 +30,7 @@ func pytest(t *testing.T, env []string, file string) {
 
 func TestStockTritonClient(t *testing.T) {
 	testenv.Tool(t, "bin/python-interop")
-	c := cluster.Start(t, cluster.Options{Env: []string{"LD_LIBRARY_PATH=" + filepath.Dir(cluster.Library(t, "libonnxruntime.so"))}})
+	c := cluster.Start(t, cluster.Options{Open: true, Env: []string{"LD_LIBRARY_PATH=" + filepath.Dir(cluster.Library(t, "libonnxruntime.so"))}})
 	s := c.StartScheduler(t)
 	env := slices.Concat(c.Env, []string{"INTEROP_ADDR=" + s.Addr, "INTEROP_MODELS=" + c.Scratch})
 

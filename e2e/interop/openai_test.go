@@ -55,7 +55,7 @@ func TestStockOpenAIClient(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	c := cluster.Start(t, cluster.Options{NoDevice: true, RawExec: true, AllowPaths: []string{filepath.Dir(filepath.Dir(program))}})
+	c := cluster.Start(t, cluster.Options{Open: true, NoDevice: true, RawExec: true, AllowPaths: []string{filepath.Dir(filepath.Dir(program))}})
 	s := c.StartScheduler(t)
 	copyData := func(name string) string { return c.CopyFile(t, testenv.Data(t, "models/"+name)) }
 	gguf := copyData("stories260K.gguf")

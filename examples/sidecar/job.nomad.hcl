@@ -37,9 +37,30 @@ job "sidecar" {
         NOMAD_ADDR = "unix://${NOMAD_SECRETS_DIR}/api.sock"
       }
 
+      # Where replicas check tokens, this task's own Variable holds the signing key.
+      template {
+        destination = "secrets/signing_key"
+        change_mode = "noop"
+        data        = <<-EOT
+          {{ if nomadVarExists "nomad/jobs/sidecar/app/scheduler" }}
+          {{ with nomadVar "nomad/jobs/sidecar/app/scheduler" }}{{ .signing_key }}{{ end }}
+          {{ end }}
+        EOT
+      }
+
+      template {
+        destination = "local/scheduler.hcl"
+        data        = <<-EOT
+          listen = "127.0.0.1:{{ env "NOMAD_PORT_caravan" }}"
+          {{ if nomadVarExists "nomad/jobs/sidecar/app/scheduler" }}
+          signing_key_file = "{{ env "NOMAD_SECRETS_DIR" }}/signing_key"
+          {{ end }}
+        EOT
+      }
+
       config {
         command = var.caravan
-        args    = ["scheduler", "--listen", "127.0.0.1:${NOMAD_PORT_caravan}"]
+        args    = ["scheduler", "--config", "${NOMAD_TASK_DIR}/scheduler.hcl"]
       }
 
       resources {

@@ -5,6 +5,7 @@ package agent
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"net/http"
@@ -35,6 +36,9 @@ type Agent struct {
 // not even config.Dir.
 func Start(ctx context.Context, config Config) (*Agent, error) {
 	a := &Agent{Addr: "http://" + Loopback(config.Port), config: config}
+	if config.TLS != nil {
+		a.Addr = "https://" + Loopback(config.Port)
+	}
 	if err := a.start(ctx); err != nil {
 		if a.Process != nil {
 			a.Stop(os.Kill)
@@ -49,8 +53,11 @@ func (a *Agent) start(ctx context.Context) (err error) {
 	if err := a.config.write(); err != nil {
 		return err
 	}
-	client := &http.Client{Transport: &http.Transport{IdleConnTimeout: time.Second}}
-	if a.API, err = api.NewClient(&api.Config{Address: a.Addr, HttpClient: client}); err != nil {
+	client := &http.Client{Transport: &http.Transport{IdleConnTimeout: time.Second, TLSClientConfig: &tls.Config{}}}
+	if err := api.ConfigureTLS(client, a.config.TLS); err != nil {
+		return err
+	}
+	if a.API, err = api.NewClient(&api.Config{Address: a.Addr, SecretID: a.config.Token, HttpClient: client, TLSConfig: a.config.TLS}); err != nil {
 		return err
 	}
 	if a.config.Server != "" {
@@ -60,6 +67,14 @@ func (a *Agent) start(ctx context.Context) (err error) {
 	// for up to 30 s. So the server first runs alone, until it has one.
 	if err := a.launch(); err != nil {
 		return err
+	}
+	if err := a.Await(ctx, a.hasLeader); err != nil {
+		return err
+	}
+	if a.config.Token != "" {
+		if _, _, err := a.API.ACLTokens().BootstrapOpts(a.config.Token, new(api.WriteOptions).WithContext(ctx)); err != nil {
+			return fmt.Errorf("bootstrap Nomad's ACLs: %w", err)
+		}
 	}
 	if err := a.Await(ctx, a.hasKeyring); err != nil {
 		return err
@@ -89,6 +104,12 @@ func (a *Agent) ClientEnv() ([]string, error) {
 		return nil, fmt.Errorf("read Nomad's config: %w", err)
 	}
 	env := append(Environ(), "NOMAD_ADDR="+a.Addr)
+	if a.config.Token != "" {
+		env = append(env, "NOMAD_TOKEN="+a.config.Token)
+	}
+	if files := a.config.TLS; files != nil {
+		env = append(env, "NOMAD_CACERT="+files.CACert, "NOMAD_CLIENT_CERT="+files.ClientCert, "NOMAD_CLIENT_KEY="+files.ClientKey)
+	}
 	if consuls := self.Config.Consuls; len(consuls) > 0 && consuls[0].Addr != noConsul {
 		env = append(env, "CONSUL_HTTP_ADDR="+consuls[0].Addr)
 	}
@@ -123,13 +144,20 @@ func query() (*api.QueryOptions, context.CancelFunc) {
 	return (&api.QueryOptions{Namespace: api.AllNamespacesNamespace}).WithContext(ctx), cancel
 }
 
-func (a *Agent) hasKeyring() error {
-	q, cancel := query()
-	defer cancel()
-	// Any other call would sleep between its own tries to find a leader.
+// hasLeader comes before any other call, which would sleep between its own tries to find one.
+func (a *Agent) hasLeader() error {
 	if leader, err := a.API.Status().Leader(); err != nil || leader == "" {
 		return errors.Join(errors.New("the server has no leader"), err)
 	}
+	return nil
+}
+
+func (a *Agent) hasKeyring() error {
+	if err := a.hasLeader(); err != nil {
+		return err
+	}
+	q, cancel := query()
+	defer cancel()
 	keys, _, err := a.API.Keyring().List(q)
 	if err == nil && len(keys) == 0 {
 		return errors.New("the server has no keyring")

@@ -12,6 +12,8 @@ import (
 	"strings"
 	"text/template"
 
+	"github.com/hashicorp/nomad/api"
+
 	"github.com/nomad-caravan/caravan/internal/install"
 )
 
@@ -32,6 +34,10 @@ type Config struct {
 	Server string
 	// Consul is the host and port of a Consul agent, or empty for none.
 	Consul string
+	// Token, unless empty, turns ACLs on, and becomes the management token. It is a UUID.
+	Token string
+	// TLS, unless nil, names the files for mutual TLS. The agent and its callers share the certificate.
+	TLS *api.TLSConfig
 	// Files are more agent files, merged last.
 	Files []string
 	// Env is added to the environment of the agent, and so of its plugins.
@@ -87,7 +93,7 @@ func (c Config) write() error {
 // at the user's own Nomad, Consul, Vault or scheduler.
 func Environ() []string {
 	env := slices.DeleteFunc(os.Environ(), func(entry string) bool {
-		return slices.ContainsFunc([]string{"NOMAD_", "CONSUL_", "VAULT_", "CARAVAN_ADDR=", "CARAVAN_TOKEN="}, func(prefix string) bool {
+		return slices.ContainsFunc([]string{"NOMAD_", "CONSUL_", "VAULT_", "CARAVAN_ADDR=", "CARAVAN_TOKEN=", "CARAVAN_CACERT="}, func(prefix string) bool {
 			return strings.HasPrefix(entry, prefix)
 		})
 	})

@@ -95,8 +95,10 @@ func (p *Process) Await(ctx context.Context, ready func() error) error {
 }
 
 // GetOK returns nil if a GET of url is answered with 200.
-func GetOK(url string) error {
-	client := http.Client{Timeout: stopTimeout}
+func GetOK(url string) error { return GetOKWith(&http.Client{Timeout: stopTimeout}, url) }
+
+// GetOKWith is [GetOK] through a client.
+func GetOKWith(client *http.Client, url string) error {
 	resp, err := client.Get(url)
 	if err != nil {
 		return err

@@ -6,6 +6,9 @@
 //	job := c.RunExample(t, "echo", "count=2")
 //	s.WaitReady(t, "echo")
 //
+// Unless its options say Open, a cluster has all of docs/secured-cluster.md on, and
+// its schedulers have only the policies in deploy/policies.
+//
 // Every helper takes the test that calls it, so subtests can share a cluster.
 // What a helper starts is stopped when that test ends, and a failed test prints
 // its logs; `go test -artifacts` keeps them whole.
@@ -55,6 +58,8 @@ type Options struct {
 	Env     []string
 	Consul  bool
 	RawExec bool
+	// Open leaves off ACLs, TLS, API keys and replicas' tokens.
+	Open bool
 }
 
 // Cluster is one Nomad agent that is both server and client, and any clients that are added.
@@ -64,8 +69,14 @@ type Cluster struct {
 	Consul *consulapi.Client
 	// Scratch is a folder that tasks may read, and any user may write.
 	Scratch string
-	// Env is the environment for a program that uses this cluster.
+	// Env is the environment for a program that uses this cluster, with every permission.
 	Env []string
+
+	open bool
+	// consulHCL is what Nomad needs to call Consul.
+	consulHCL string
+	// schedulerTokens overrule those in Env.
+	schedulerTokens []string
 
 	nomad    string
 	rpcAddr  string
@@ -78,7 +89,7 @@ type Cluster struct {
 // and the test fails if one of its processes had to be killed.
 func Start(tb testing.TB, opts Options) *Cluster {
 	tb.Helper()
-	c := &Cluster{nomad: testenv.Tool(tb, "bin/nomad"), Scratch: TempDir(tb)}
+	c := &Cluster{nomad: testenv.Tool(tb, "bin/nomad"), Scratch: TempDir(tb), open: opts.Open}
 	if opts.Nomad != "" {
 		c.nomad = testenv.Tool(tb, "bin/"+opts.Nomad)
 	}
@@ -98,8 +109,13 @@ func Start(tb testing.TB, opts Options) *Cluster {
 	check(tb, err)
 	tb.Cleanup(func() { c.close(tb) })
 	c.API = c.agent.API
-	c.Env, err = c.agent.ClientEnv()
+	env, err := c.agent.ClientEnv()
 	check(tb, err)
+	c.Env = append(env, c.Env...)
+	if !c.open {
+		c.Env = append(c.Env, "CARAVAN_TOKEN="+APIKey, "CARAVAN_CACERT="+Credentials(tb).CA)
+		c.schedulerTokens = append(c.schedulerTokens, "NOMAD_TOKEN="+c.NomadToken(tb, Policy(tb, "nomad-route"), Policy(tb, "nomad-place")))
+	}
 	return c
 }
 
@@ -118,7 +134,10 @@ func (c *Cluster) config(tb testing.TB, opts Options, ports *agent.Block) agent.
 	tb.Helper()
 	dir, err := agent.MakeDir("")
 	check(tb, err)
-	return agent.Config{
+	if !c.open {
+		opts.DriverConfig = Credentials(tb).SchedulerKeys + opts.DriverConfig
+	}
+	config := agent.Config{
 		Nomad:          c.nomad,
 		Caravan:        Binary(tb),
 		Dir:            dir,
@@ -126,9 +145,14 @@ func (c *Cluster) config(tb testing.TB, opts Options, ports *agent.Block) agent.
 		MinDynamicPort: ports.First + ownPorts,
 		MaxDynamicPort: ports.Last,
 		Plugins:        opts.plugins(c.Scratch),
-		Files:          []string{writeTemp(tb, "extra.hcl", opts.agentHCL())},
+		Files:          []string{writeTemp(tb, "extra.hcl", c.consulHCL+opts.agentHCL())},
 		Env:            opts.Env,
 	}
+	if !c.open {
+		files := Credentials(tb)
+		config.Token, config.TLS = managementToken, &api.TLSConfig{CACert: files.CA, ClientCert: files.Cert, ClientKey: files.Key}
+	}
+	return config
 }
 
 func (o Options) plugins(scratch string) map[string]string {
@@ -193,9 +217,7 @@ func (c *Cluster) StartAgent(tb testing.TB) {
 // AgentLog returns all that Nomad and its plugins have logged.
 func (c *Cluster) AgentLog(tb testing.TB) string {
 	tb.Helper()
-	text, err := os.ReadFile(c.agent.LogPath())
-	check(tb, err)
-	return string(text)
+	return ReadFile(tb, c.agent.LogPath())
 }
 
 // Node returns the cluster's node as the server knows it now.
@@ -272,6 +294,14 @@ func (c *Cluster) CopyFile(tb testing.TB, from string) string {
 	data, err := os.ReadFile(from)
 	check(tb, err)
 	return c.WriteFile(tb, filepath.Base(from), data)
+}
+
+// ReadFile returns a file's text.
+func ReadFile(tb testing.TB, path string) string {
+	tb.Helper()
+	text, err := os.ReadFile(path)
+	check(tb, err)
+	return string(text)
 }
 
 func (c *Cluster) environ(extra ...string) []string { return slices.Concat(c.Env, extra) }

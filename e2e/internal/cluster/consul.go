@@ -34,11 +34,11 @@ disable_update_check = true
 
 ports {
   http     = %d
+  https    = %d
   server   = %d
   serf_lan = %d
   serf_wan = -1
   dns      = -1
-  https    = -1
   grpc     = -1
 }
 
@@ -47,18 +47,57 @@ performance {
 }
 `
 
+// securedConsulHCL keeps to the keys of the Consul that conda-forge has. Later ones still take them.
+const securedConsulHCL = `
+verify_incoming        = true
+verify_outgoing        = true
+verify_server_hostname = true
+ca_file                = %q
+cert_file              = %q
+key_file               = %q
+
+acl {
+  enabled        = true
+  default_policy = "deny"
+  tokens {
+    master = %[4]q
+    agent  = %[4]q
+  }
+}
+`
+
+const nomadsConsulHCL = `
+consul {
+  ssl       = true
+  ca_file   = %q
+  cert_file = %q
+  key_file  = %q
+  token     = %q
+}
+`
+
 // startConsul returns the host and port of a Consul that has a leader.
 func (c *Cluster) startConsul(tb testing.TB) string {
 	tb.Helper()
 	port := c.FreePort(tb)
-	addr := agent.Loopback(port)
-	config := writeTemp(tb, "consul.hcl", fmt.Sprintf(consulHCL, tb.TempDir(), port, c.FreePort(tb), c.FreePort(tb)))
-	cmd := exec.Command(testenv.Tool(tb, "bin/consul"), "agent", "-config-file", config)
+	client := &consulapi.Config{Address: agent.Loopback(port)}
+	httpPort, httpsPort, secured := port, -1, ""
+	if !c.open {
+		files := Credentials(tb)
+		httpPort, httpsPort, secured = -1, port, fmt.Sprintf(securedConsulHCL, files.CA, files.Cert, files.Key, managementToken)
+		client.Scheme, client.Token = "https", managementToken
+		client.TLSConfig = consulapi.TLSConfig{CAFile: files.CA, CertFile: files.Cert, KeyFile: files.Key}
+		c.consulHCL = fmt.Sprintf(nomadsConsulHCL, files.CA, files.Cert, files.Key, managementToken)
+		c.Env = append(c.Env, "CONSUL_HTTP_SSL=true", "CONSUL_HTTP_TOKEN="+managementToken,
+			"CONSUL_CACERT="+files.CA, "CONSUL_CLIENT_CERT="+files.Cert, "CONSUL_CLIENT_KEY="+files.Key)
+	}
+	config := fmt.Sprintf(consulHCL, tb.TempDir(), httpPort, httpsPort, c.FreePort(tb), c.FreePort(tb)) + secured
+	cmd := exec.Command(testenv.Tool(tb, "bin/consul"), "agent", "-config-file", writeTemp(tb, "consul.hcl", config))
 	cmd.Env = agent.Environ()
 	p, _ := Launch(tb, "consul", cmd)
 
 	var err error
-	c.Consul, err = consulapi.NewClient(&consulapi.Config{Address: addr})
+	c.Consul, err = consulapi.NewClient(client)
 	check(tb, err)
 	check(tb, p.Await(tb.Context(), func() error {
 		nodes, _, err := c.Consul.Catalog().Nodes(nil)
@@ -67,5 +106,8 @@ func (c *Cluster) startConsul(tb testing.TB) string {
 		}
 		return Want(len(nodes), 1)
 	}))
-	return addr
+	if !c.open {
+		c.schedulerTokens = append(c.schedulerTokens, "CONSUL_HTTP_TOKEN="+c.ConsulToken(tb, Policy(tb, "consul")))
+	}
+	return agent.Loopback(port)
 }

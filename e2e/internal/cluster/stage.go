@@ -19,6 +19,7 @@ var stage struct {
 	dir       string
 	binary    once
 	libraries once
+	secrets   once
 }
 
 // once gives every test the error of work that only the first one does.

@@ -1,0 +1,128 @@
+package cluster
+
+import (
+	"crypto/ecdsa"
+	"crypto/ed25519"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/sha256"
+	"crypto/tls"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/google/uuid"
+
+	"github.com/nomad-caravan/caravan/internal/replica"
+)
+
+// All the clusters of one test process share their credentials, so that one client serves for any.
+var (
+	// APIKey is an admin's.
+	APIKey = rand.Text()
+	// Client calls any scheduler, with [APIKey] unless the request has a key of its own.
+	Client = &http.Client{Timeout: Patience, Transport: withKey{}}
+	// Anonymous is the same with no key. It keeps a connection for each of many callers at once.
+	Anonymous = &http.Client{Timeout: Patience, Transport: &http.Transport{MaxIdleConnsPerHost: 256, TLSClientConfig: &tls.Config{RootCAs: roots}}}
+
+	roots           = x509.NewCertPool()
+	managementToken = uuid.NewString()
+	secrets         Secrets
+)
+
+type withKey struct{}
+
+func (withKey) RoundTrip(req *http.Request) (*http.Response, error) {
+	if req.Header.Get("Authorization") == "" {
+		req = req.Clone(req.Context())
+		req.Header.Set("Authorization", "Bearer "+APIKey)
+	}
+	return Anonymous.Transport.RoundTrip(req)
+}
+
+// Secrets are what a secured cluster is set up with.
+type Secrets struct {
+	// These are paths. The one certificate is for every server and client, of Nomad, Consul and Caravan.
+	CA, Cert, Key, APIKeys, SigningKey string
+	// SchedulerKeys is the line for the driver's config.
+	SchedulerKeys string
+}
+
+// Credentials returns those of every secured cluster.
+func Credentials(tb testing.TB) Secrets {
+	tb.Helper()
+	stage.secrets.do(tb, writeSecrets)
+	return secrets
+}
+
+// MutualTLS returns the settings with which Nomad and Consul can be called.
+func MutualTLS(tb testing.TB) *tls.Config {
+	tb.Helper()
+	files := Credentials(tb)
+	certificate, err := tls.LoadX509KeyPair(files.Cert, files.Key)
+	check(tb, err)
+	return &tls.Config{RootCAs: roots, Certificates: []tls.Certificate{certificate}}
+}
+
+func writeSecrets() error {
+	ca, caKey, err := certify(&x509.Certificate{
+		Subject: pkix.Name{CommonName: "test CA"}, IsCA: true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign,
+	}, nil, nil)
+	if err != nil {
+		return err
+	}
+	roots.AddCert(ca)
+	leaf, key, err := certify(&x509.Certificate{
+		DNSNames:    []string{"localhost", "server.global.nomad", "client.global.nomad", "server.dc1.consul"},
+		IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
+		ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth},
+	}, ca, caKey)
+	if err != nil {
+		return err
+	}
+	keyDER, keyErr := x509.MarshalPKCS8PrivateKey(key)
+	_, signing, err := ed25519.GenerateKey(nil)
+	if err = errors.Join(keyErr, err); err != nil {
+		return err
+	}
+	write := func(name string, text []byte) string {
+		path := filepath.Join(stage.dir, name)
+		err = errors.Join(err, os.WriteFile(path, text, 0o600))
+		return path
+	}
+	secrets = Secrets{
+		CA:            write("ca.pem", pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: ca.Raw})),
+		Cert:          write("cert.pem", pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: leaf.Raw})),
+		Key:           write("key.pem", pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: keyDER})),
+		APIKeys:       write("keys.hcl", fmt.Appendf(nil, "key \"tests\" {\n  sha256 = \"%x\"\n  admin = true\n}\n", sha256.Sum256([]byte(APIKey)))),
+		SigningKey:    write("signing.pem", replica.FormatSigningKey(signing)),
+		SchedulerKeys: fmt.Sprintf("scheduler_keys = [%q]\n", replica.FormatSchedulerKey(signing)),
+	}
+	return err
+}
+
+// certify signs for a new key. With no issuer, the key signs for itself.
+func certify(wish, issuer *x509.Certificate, issuerKey *ecdsa.PrivateKey) (*x509.Certificate, *ecdsa.PrivateKey, error) {
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
+		return nil, nil, err
+	}
+	if issuer == nil {
+		issuer, issuerKey = wish, key
+	}
+	wish.NotBefore, wish.NotAfter = time.Now().Add(-time.Hour), time.Now().AddDate(0, 0, 7)
+	der, err := x509.CreateCertificate(rand.Reader, wish, issuer, key.Public(), issuerKey)
+	if err != nil {
+		return nil, nil, err
+	}
+	certificate, err := x509.ParseCertificate(der)
+	return certificate, key, err
+}
