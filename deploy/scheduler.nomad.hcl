@@ -1,4 +1,4 @@
-# A scheduler on every client, as a system service. README.md says how to run it.
+# A scheduler on every client, as a system service. docs/secured-cluster.md says how to run it.
 
 variable "version" {
   description = "Any label. Change it to restart the schedulers, one at a time, on the binary that is now installed."
@@ -120,6 +120,16 @@ job "caravan" {
         EOT
       }
 
+      # Consul's client is told of those that the job's Variable has.
+      dynamic "template" {
+        for_each = var.consul == "" ? [] : ["CONSUL_CACERT", "CONSUL_CLIENT_CERT", "CONSUL_CLIENT_KEY"]
+        content {
+          destination = "secrets/${template.value}"
+          data        = "{{ with nomadVar \"nomad/jobs/caravan\" }}{{ index . \"${lower(template.value)}\" }}{{ end }}"
+          change_mode = "noop"
+        }
+      }
+
       dynamic "template" {
         for_each = compact([var.consul])
         content {
@@ -128,7 +138,10 @@ job "caravan" {
           change_mode = "noop"
           data        = <<-EOT
             CONSUL_HTTP_ADDR=${var.consul}
-            {{ with nomadVar "nomad/jobs/caravan" }}{{ with index . "consul_token" }}CONSUL_HTTP_TOKEN={{ . }}{{ end }}{{ end }}
+            {{ with nomadVar "nomad/jobs/caravan" }}{{ range .Tuples }}
+            {{ if eq .K "consul_token" }}CONSUL_HTTP_TOKEN={{ .V }}
+            {{ else if .K | regexMatch "^consul_" }}{{ toUpper .K }}={{ env "NOMAD_SECRETS_DIR" }}/{{ toUpper .K }}{{ end }}
+            {{ end }}{{ end }}
           EOT
         }
       }

@@ -39,22 +39,26 @@ job "joined" {
   }
 }`
 
-// testJoinedSlots has schedulers divide the slots of a server that never answers a call.
-func testJoinedSlots(t *testing.T, c *cluster.Cluster) {
-	alloc := c.RunJob(t, joinedJob).WaitAllocs(t, "running", 1)[0]
-	port := alloc.AllocatedResources.Shared.Ports[0].Value
-	listener, err := net.Listen("tcp", agent.Loopback(port))
+// join runs a job like [joinedJob], and answers on its port.
+func join(t *testing.T, c *cluster.Cluster, jobspec string, answer http.HandlerFunc) {
+	t.Helper()
+	alloc := c.RunJob(t, jobspec).WaitAllocs(t, "running", 1)[0]
+	listener, err := net.Listen("tcp", agent.Loopback(alloc.AllocatedResources.Shared.Ports[0].Value))
 	if err != nil {
 		t.Fatal(err)
 	}
-	server := http.Server{Handler: http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+	server := http.Server{Handler: answer}
+	go func() { _ = server.Serve(listener) }()
+	t.Cleanup(func() { server.Close() })
+}
+
+// testJoinedSlots has schedulers divide the slots of a server that never answers a call.
+func testJoinedSlots(t *testing.T, c *cluster.Cluster) {
+	join(t, c, joinedJob, func(_ http.ResponseWriter, r *http.Request) {
 		if _, _ = io.Copy(io.Discard, r.Body); r.Method == http.MethodPost {
 			<-r.Context().Done()
 		}
-	})}
-	go func() { _ = server.Serve(listener) }()
-	defer server.Close()
-
+	})
 	a, b := c.StartScheduler(t), c.StartScheduler(t)
 	cluster.Wait(t, "two schedulers run 3 calls between them", func() error { return wantRunning(t, 3, a, b) })
 	b.Stop(syscall.SIGTERM)

@@ -10,12 +10,10 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/hashicorp/nomad/api"
-
 	"github.com/nomad-caravan/caravan/e2e/internal/cluster"
 )
 
-func waitStatus(t *testing.T, s *cluster.Scheduler, model, text string) {
+func waitStatus(t testing.TB, s *cluster.Scheduler, model, text string) {
 	t.Helper()
 	cluster.Wait(t, "status shows "+text, func() error {
 		if out, _ := s.Caravan(t, "status", model).CombinedOutput(); !strings.Contains(string(out), text) {
@@ -33,6 +31,8 @@ func TestScheduler(t *testing.T) {
 		"only the guilty request in a batch fails":   onlyTheGuiltyRequestFails,
 		"a kill and a rolling update fail nothing":   aKillAndARollFailNothing,
 		"a model in Consul is in its own namespace":  aModelInConsulIsInItsNamespace,
+		"a missing permission is named":              aMissingPermissionIsNamed,
+		"a replica admits only its schedulers":       aReplicaAdmitsOnlyItsSchedulers,
 		"the sidecar example serves its application": theSidecarServesItsApplication,
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -98,20 +98,6 @@ func aKillAndARollFailNothing(t *testing.T, c *cluster.Cluster, s *cluster.Sched
 	}
 	load.awaitMore(t)
 	load.stop(t)
-}
-
-func aModelInConsulIsInItsNamespace(t *testing.T, c *cluster.Cluster, s *cluster.Scheduler) {
-	if _, err := c.API.Namespaces().Register(&api.Namespace{Name: "team"}, nil); err != nil {
-		t.Fatal(err)
-	}
-	puppetJob{name: "theirs", job: `namespace = "team"`, group: cluster.ConsulConstraint, service: `provider = "consul"`}.run(t, c)
-	s.WaitReady(t, "theirs@team")
-	if _, err := postEcho(t.Context(), s.URL, "theirs@team", 1); err != nil {
-		t.Error(err)
-	}
-	if _, err := postEcho(t.Context(), s.URL, "theirs", 1, "Caravan-Timeout", "200ms"); err == nil {
-		t.Error("a bare name found a model in another namespace")
-	}
 }
 
 func theSidecarServesItsApplication(t *testing.T, c *cluster.Cluster, _ *cluster.Scheduler) {

@@ -20,6 +20,10 @@ func TestAConsulThatFailsListsNothingAndGoesBackLosesNoReplica(t *testing.T) {
 	asked, answers := make(chan string), make(chan answer, 1)
 	consul := httptest.NewServer(http.HandlerFunc(func(rw http.ResponseWriter, r *http.Request) {
 		rw.Header().Set("X-Consul-LastContact", "0")
+		if !r.URL.Query().Has("wait") && r.URL.Path == "/v1/catalog/services" {
+			fmt.Fprint(rw, `{"consul":[]}`)
+			return
+		}
 		if r.URL.Path != "/v1/catalog/services" {
 			fmt.Fprintf(rw, `[{"ServiceName":"m","ServiceTags":["caravan"],"Address":"127.0.0.1","ServicePort":%d}]`, w.web.Listener.Addr().(*net.TCPAddr).Port)
 			return

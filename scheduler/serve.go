@@ -150,6 +150,7 @@ func watch(sources []discovery.Source, d *dispatch.Dispatcher, p *placer.Placer)
 }
 
 func (c config) sources() (sources []discovery.Source, err error) {
+	var owners *discovery.Owners
 	if c.Nomad.Enabled {
 		settings := nomad.DefaultConfig()
 		settings.Address = cmp.Or(c.Nomad.Address, settings.Address)
@@ -160,7 +161,8 @@ func (c config) sources() (sources []discovery.Source, err error) {
 		if err != nil {
 			return nil, fmt.Errorf("set up the Nomad client: %w", err)
 		}
-		sources = append(sources, discovery.Nomad{Client: client})
+		sources = append(sources, discovery.Nomad{Client: client, Namespace: c.Namespace})
+		owners = &discovery.Owners{Client: client}
 	}
 	if address := cmp.Or(c.Consul.Address, os.Getenv(consul.HTTPAddrEnvName)); c.Consul.Enabled && address != "" {
 		if strings.Contains(address, "@") { // The client would take it all for a host, and quote it in every error.
@@ -172,7 +174,7 @@ func (c config) sources() (sources []discovery.Source, err error) {
 		if err != nil {
 			return nil, fmt.Errorf("set up the Consul client: %w", err)
 		}
-		sources = append(sources, discovery.Consul{Client: client})
+		sources = append(sources, discovery.Consul{Client: client, Owners: owners})
 	}
 	if len(sources) == 0 {
 		return nil, errors.New("there is nowhere to find replicas: enable Nomad, or give Consul's address")

@@ -65,8 +65,9 @@ type Options struct {
 // Cluster is one Nomad agent that is both server and client, and any clients that are added.
 type Cluster struct {
 	API *api.Client
-	// Consul is nil unless the options ask for it.
-	Consul *consulapi.Client
+	// Consul is nil unless the options ask for it. ConsulAddr is its host and port.
+	Consul     *consulapi.Client
+	ConsulAddr string
 	// Scratch is a folder that tasks may read, and any user may write.
 	Scratch string
 	// Env is the environment for a program that uses this cluster, with every permission.
@@ -98,12 +99,11 @@ func Start(tb testing.TB, opts Options) *Cluster {
 	c.nextPort.Store(int64(ports.First + 3))
 	c.rpcAddr, c.lastPort = agent.Loopback(ports.First+1), ports.First+ownPorts-1
 
-	var consul string
 	if opts.Consul {
-		consul = c.startConsul(tb)
+		c.ConsulAddr = c.startConsul(tb)
 	}
 	config := c.config(tb, opts, ports)
-	config.Consul = consul
+	config.Consul = c.ConsulAddr
 	var err error
 	c.agent, err = agent.Start(tb.Context(), config)
 	check(tb, err)

@@ -7,11 +7,17 @@ import (
 	"regexp"
 
 	consul "github.com/hashicorp/consul/api"
+
+	"github.com/nomad-caravan/caravan/internal/acl"
 )
 
 // Consul lists the services in Consul's catalog, which knows nothing of Nomad's
 // namespaces or jobs.
-type Consul struct{ Client *consul.Client }
+type Consul struct {
+	Client *consul.Client
+	// Owners, unless it is nil, fills those in.
+	Owners *Owners
+}
 
 // Name implements [Source].
 func (Consul) Name() string { return "consul" }
@@ -30,6 +36,12 @@ func (c Consul) List(ctx context.Context, index uint64) ([]Instance, uint64, err
 		}
 	}
 	instances, err := gather(ctx, services, c.instances)
+	if err == nil && len(instances) == 0 { // Consul leaves out what a token may not read, and says nothing.
+		err = acl.CheckConsul(ctx, c.Client)
+	}
+	if err == nil && c.Owners != nil {
+		instances, err = c.Owners.confirm(ctx, instances)
+	}
 	return instances, meta.LastIndex, err
 }
 

@@ -6,11 +6,16 @@ import (
 
 	nomad "github.com/hashicorp/nomad/api"
 
+	"github.com/nomad-caravan/caravan/internal/acl"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 )
 
 // Nomad lists Nomad's own services, in every namespace that its token may read.
-type Nomad struct{ Client *nomad.Client }
+type Nomad struct {
+	Client *nomad.Client
+	// Namespace is the one that the token must be able to read.
+	Namespace string
+}
 
 // Name implements [Source].
 func (Nomad) Name() string { return "nomad" }
@@ -23,7 +28,10 @@ func (n Nomad) List(ctx context.Context, index uint64) ([]Instance, uint64, erro
 	query := nomad.QueryOptions{Namespace: nomad.AllNamespacesNamespace, WaitIndex: index, WaitTime: waitTime}
 	namespaces, meta, err := n.Client.Services().List(query.WithContext(ctx))
 	if err != nil {
-		return nil, 0, fmt.Errorf("list Nomad's services: %w", err)
+		return nil, 0, acl.Failed(err, "list Nomad's services", acl.In(n.Namespace, "read-job"))
+	}
+	if len(namespaces) == 0 { // Nomad leaves out what a token may not read, and says nothing.
+		return nil, meta.LastIndex, n.mayRead(ctx)
 	}
 	var services []nomadService
 	for _, namespace := range namespaces {
@@ -35,6 +43,11 @@ func (n Nomad) List(ctx context.Context, index uint64) ([]Instance, uint64, erro
 	}
 	instances, err := gather(ctx, services, n.instances)
 	return instances, meta.LastIndex, err
+}
+
+func (n Nomad) mayRead(ctx context.Context) error {
+	_, _, err := n.Client.Services().List((&nomad.QueryOptions{Namespace: n.Namespace}).WithContext(ctx))
+	return acl.Failed(err, "list Nomad's services", acl.In(n.Namespace, "read-job"))
 }
 
 func (n Nomad) instances(ctx context.Context, s nomadService) (instances []Instance, err error) {

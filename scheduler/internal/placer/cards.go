@@ -11,6 +11,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/nomad-caravan/caravan/internal/acl"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 	"github.com/nomad-caravan/caravan/scheduler/internal/place"
 	"github.com/nomad-caravan/caravan/scheduler/internal/template"
@@ -98,7 +99,7 @@ func (p *Placer) readCards(ctx context.Context) map[string]*place.Stats {
 		})
 	}
 	if err := group.Wait(); err != nil {
-		p.Log.Debug("the load of some cards is unknown", "error", failed(err, "read a node's statistics", `node { policy = "read" }`))
+		p.Log.Debug("the load of some cards is unknown", "error", acl.Failed(err, "read a node's statistics", acl.NodeRead))
 	}
 	return stats
 }

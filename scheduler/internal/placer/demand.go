@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/nomad-caravan/caravan/internal/acl"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/dispatch"
 	"github.com/nomad-caravan/caravan/scheduler/internal/scaling"
@@ -115,7 +116,7 @@ func (p *Placer) reportDemand(ctx context.Context) error {
 	}
 	d.sequence, d.urgent = r.Sequence, urgent
 	err := p.store.put(ctx, path, r, 0)
-	d.reported = !denied(err)
+	d.reported = !acl.Denied(err)
 	return err
 }
 

@@ -8,6 +8,7 @@ import (
 
 	nomad "github.com/hashicorp/nomad/api"
 
+	"github.com/nomad-caravan/caravan/internal/acl"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/scaling"
 )
@@ -60,7 +61,7 @@ func (p *Placer) refusal(ctx context.Context, t api.Template) (string, error) {
 	defer cancel()
 	evaluations, _, err := p.Nomad.Jobs().Evaluations(t.JobID, q) // The newest is first.
 	if !slices.ContainsFunc(evaluations, func(e *nomad.Evaluation) bool { return e.Status == nomad.EvalStatusBlocked }) {
-		return "", failed(err, fmt.Sprintf("read the evaluations of job %q", t.JobID), "read-job")
+		return "", acl.Failed(err, fmt.Sprintf("read the evaluations of job %q", t.JobID), "read-job")
 	}
 	for _, e := range evaluations {
 		if metric := e.FailedTGAllocs[t.Group]; metric != nil {

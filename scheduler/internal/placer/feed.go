@@ -6,6 +6,8 @@ import (
 	"time"
 
 	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/nomad-caravan/caravan/internal/acl"
 )
 
 const (
@@ -59,7 +61,7 @@ func (f *feed) watch(ctx context.Context, poke func()) {
 
 		pause := feedPause
 		switch {
-		case denied(err):
+		case acl.Denied(err):
 			index, pause = 0, deniedPause
 		case err != nil: // The servers may come back with a lower index.
 			index, pause = 0, errorPause

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/nomad-caravan/caravan/internal/acl"
 )
 
 const (
@@ -45,10 +47,10 @@ func (l *lock) keep(ctx context.Context, holder string, index uint64) error {
 	}
 	if err == nil {
 		l.until = l.asked.Add(lockLife)
-	} else if _, answered := errors.AsType[nomad.UnexpectedResponseError](err); answered && !l.held() || hasStatus(err, http.StatusConflict) {
+	} else if _, answered := errors.AsType[nomad.UnexpectedResponseError](err); answered && !l.held() || acl.HasStatus(err, http.StatusConflict) {
 		l.id = ""
 	}
-	if l.err = failed(err, "lock Variable "+lockPath, permission); hasStatus(err, http.StatusConflict) { // Another has it.
+	if l.err = acl.Failed(err, "lock Variable "+lockPath, permission); acl.HasStatus(err, http.StatusConflict) { // Another has it.
 		l.err = nil
 	}
 	return l.err

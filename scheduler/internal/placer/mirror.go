@@ -9,6 +9,7 @@ import (
 
 	nomad "github.com/hashicorp/nomad/api"
 
+	"github.com/nomad-caravan/caravan/internal/acl"
 	"github.com/nomad-caravan/caravan/scheduler/internal/scaling"
 	"github.com/nomad-caravan/caravan/scheduler/internal/template"
 )
@@ -44,7 +45,7 @@ func (m *mirror) readJobs(ctx context.Context) error {
 	defer cancel()
 	stubs, _, err := m.nomad.Jobs().List(q)
 	if err != nil {
-		return failed(err, "list Nomad's jobs", "list-jobs")
+		return acl.Failed(err, "list Nomad's jobs", "list-jobs")
 	}
 	slices.SortFunc(stubs, func(a, b *nomad.JobListStub) int { return cmp.Compare(a.CreateIndex, b.CreateIndex) })
 	next := mirror{jobs: map[scaling.Name]scaling.Job{}, found: map[scaling.Name][]*template.Template{}}
@@ -53,9 +54,9 @@ func (m *mirror) readJobs(ctx context.Context) error {
 		job, found := m.jobs[name], m.found[name]
 		if (job.Index != stub.JobModifyIndex || job.Stopped != stub.Stop) && stub.ParentID == "" {
 			switch whole, err := m.readJob(ctx, name); {
-			case hasStatus(err, http.StatusNotFound):
+			case acl.HasStatus(err, http.StatusNotFound):
 				continue
-			case denied(err): // What was last known of it stands.
+			case acl.Denied(err): // What was last known of it stands.
 				next.unreadable = err
 			case err != nil:
 				return err
@@ -74,7 +75,7 @@ func (m *mirror) readJob(ctx context.Context, name scaling.Name) (*nomad.Job, er
 	q, cancel := reading(ctx, name.Namespace)
 	defer cancel()
 	job, _, err := m.nomad.Jobs().Info(name.Name, q)
-	return job, failed(err, fmt.Sprintf("read job %q", name.Name), fmt.Sprintf("read-job in namespace %q", name.Namespace))
+	return job, acl.Failed(err, fmt.Sprintf("read job %q", name.Name), acl.In(name.Namespace, "read-job"))
 }
 
 // oneForEachModel keeps a second template from answering the same demand again.
@@ -110,7 +111,7 @@ func (m *mirror) readNodes(ctx context.Context) error {
 		nodes[i], err = m.readNode(ctx, stubs[i])
 	}
 	if err != nil {
-		return failed(err, "read Nomad's nodes", `node { policy = "read" }`)
+		return acl.Failed(err, "read Nomad's nodes", acl.NodeRead)
 	}
 	slices.SortFunc(nodes, func(a, b *nomad.Node) int { return cmp.Compare(a.ID, b.ID) })
 	m.nodes, m.reads = nodes, m.reads+1
@@ -134,7 +135,7 @@ func (m *mirror) readAllocs(ctx context.Context) error {
 	q.Params, q.Filter = map[string]string{"resources": "true"}, `ClientStatus != "complete"`
 	allocs, _, err := m.nomad.Allocations().List(q)
 	if err != nil {
-		return failed(err, "list Nomad's allocations", "read-job")
+		return acl.Failed(err, "list Nomad's allocations", "read-job")
 	}
 	m.allocs, m.reads = allocs, m.reads+1
 	return nil

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/nomad-caravan/caravan/internal/acl"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 )
 
@@ -37,7 +38,7 @@ func (p *Placer) countPeers(ctx context.Context) {
 			} else if !failing && ctx.Err() == nil {
 				p.Log.Warn("cannot count the schedulers; servers that joined by tags may get more requests than their slots", "error", err)
 			}
-			if failing, pause = err != nil, countEvery; denied(err) {
+			if failing, pause = err != nil, countEvery; acl.Denied(err) {
 				pause = deniedPause
 			}
 		} else {

@@ -10,9 +10,6 @@ package placer
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
-	"net/http"
 	"slices"
 	"sync"
 	"time"
@@ -21,6 +18,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	nomad "github.com/hashicorp/nomad/api"
 
+	"github.com/nomad-caravan/caravan/internal/acl"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/dispatch"
 	"github.com/nomad-caravan/caravan/scheduler/internal/scaling"
@@ -133,7 +131,7 @@ func (p *Placer) turn(ctx context.Context) error {
 			return contendErr
 		}
 		err := p.lead(ctx)
-		if denied(err) { // Another's token may do.
+		if acl.Denied(err) { // Another's token may do.
 			p.lock.release(ctx, false)
 			p.states = nil
 		}
@@ -180,7 +178,7 @@ func (p *Placer) leave(ctx context.Context) error {
 // conclude starts the clocks again after a failure, since whatever went unseen may have been demand.
 func (p *Placer) conclude(err error) {
 	switch {
-	case err != nil && (p.err == nil || denied(err) != denied(p.err)):
+	case err != nil && (p.err == nil || acl.Denied(err) != acl.Denied(p.err)):
 		p.Log.Warn("placement is failing; routing goes on, and no replica is stopped", "error", err)
 		p.failingSince = time.Now()
 	case err == nil && p.err != nil:
@@ -190,7 +188,7 @@ func (p *Placer) conclude(err error) {
 		return
 	}
 	p.planner, p.retryAt = nil, time.Now().Add(errorPause)
-	if denied(err) && len(p.states) == 0 {
+	if acl.Denied(err) && len(p.states) == 0 {
 		p.retryAt = time.Now().Add(deniedPause)
 	}
 }
@@ -212,7 +210,7 @@ func (p *Placer) announce() {
 	p.mu.Unlock()
 
 	var status *api.Placer
-	if len(templates) > 0 || denied(p.err) {
+	if len(templates) > 0 || acl.Denied(p.err) {
 		if status = (&api.Placer{Elected: p.planner != nil}); p.err != nil {
 			status.Error = p.err.Error()
 		}
@@ -230,9 +228,9 @@ func (p *Placer) stateOf(t *template.Template) api.Template {
 	}
 	if p.err != nil {
 		s.Waiting = "this scheduler cannot place: " + p.err.Error()
-		s.Unavailable = s.Unavailable || !known && denied(p.err) || time.Since(p.failingSince) >= p.Scaling.Patience
+		s.Unavailable = s.Unavailable || !known && acl.Denied(p.err) || time.Since(p.failingSince) >= p.Scaling.Patience
 	}
-	if p.err != nil && !denied(p.err) {
+	if p.err != nil && !acl.Denied(p.err) {
 		s.Replicas = recall(s.Replicas)
 	}
 	return s
@@ -257,24 +255,6 @@ func (p *Placer) template(namespace, model string) *template.Template {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.templates[scaling.Name{Namespace: namespace, Name: model}]
-}
-
-func hasStatus(err error, status int) bool {
-	reply, ok := errors.AsType[nomad.UnexpectedResponseError](err)
-	return ok && reply.StatusCode() == status
-}
-
-func denied(err error) bool { return hasStatus(err, http.StatusForbidden) }
-
-// failed says what could not be done and, if the token was refused, what it needs.
-func failed(err error, what, permission string) error {
-	switch {
-	case err == nil:
-		return nil
-	case denied(err):
-		return fmt.Errorf("%s: the Nomad token needs %s: %w", what, permission, err)
-	}
-	return fmt.Errorf("%s: %w", what, err)
 }
 
 func reading(ctx context.Context, namespace string) (*nomad.QueryOptions, context.CancelFunc) {

@@ -11,6 +11,7 @@ import (
 
 	nomad "github.com/hashicorp/nomad/api"
 
+	"github.com/nomad-caravan/caravan/internal/acl"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/template"
 )
@@ -71,7 +72,7 @@ func (s *store) list(ctx context.Context) error {
 	defer cancel()
 	listed, _, err := s.nomad.Variables().PrefixList(root, q)
 	if err != nil {
-		return failed(err, "list Nomad's Variables", permission)
+		return acl.Failed(err, "list Nomad's Variables", permission)
 	}
 	clear(s.indexes)
 	for _, v := range listed {
@@ -91,7 +92,7 @@ func fetch(ctx context.Context, c *nomad.Client, path string) (stored, error) {
 	defer cancel()
 	v, _, err := c.Variables().Peek(path, q)
 	if err != nil || v == nil {
-		return stored{}, failed(err, "read Variable "+path, permission)
+		return stored{}, acl.Failed(err, "read Variable "+path, permission)
 	}
 	return stored{index: v.ModifyIndex, text: v.Items[itemV1], at: time.Now()}, nil
 }
@@ -119,7 +120,7 @@ func (s *store) put(ctx context.Context, path string, value any, gap time.Durati
 	defer cancel()
 	v, _, err := s.nomad.Variables().Update(&nomad.Variable{Path: path, Items: nomad.VariableItems{itemV1: string(text)}}, w)
 	if err != nil {
-		return failed(err, "write Variable "+path, permission)
+		return acl.Failed(err, "write Variable "+path, permission)
 	}
 	s.indexes[path], s.copies[path] = v.ModifyIndex, stored{index: v.ModifyIndex, text: string(text), at: time.Now()}
 	return nil
@@ -129,7 +130,7 @@ func (s *store) remove(ctx context.Context, path string) error {
 	w, cancel := writing(ctx, storeNamespace)
 	defer cancel()
 	if _, err := s.nomad.Variables().Delete(path, w); err != nil {
-		return failed(err, "delete Variable "+path, permission)
+		return acl.Failed(err, "delete Variable "+path, permission)
 	}
 	delete(s.indexes, path)
 	delete(s.copies, path)

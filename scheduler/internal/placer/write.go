@@ -10,6 +10,7 @@ import (
 
 	nomad "github.com/hashicorp/nomad/api"
 
+	"github.com/nomad-caravan/caravan/internal/acl"
 	"github.com/nomad-caravan/caravan/scheduler/internal/scaling"
 )
 
@@ -42,7 +43,7 @@ func (p *Placer) write(ctx context.Context, a scaling.Action) (err error) {
 	case scaling.Scale:
 		_, _, err = jobs.Scale(a.JobID, a.Template.Group, &a.Count, "Caravan: "+a.Why, false, nil, w)
 	}
-	if denied(err) {
+	if acl.Denied(err) {
 		return fmt.Errorf("the Nomad token needs submit-job in namespace %q: %w", w.Namespace, err)
 	}
 	return err
