@@ -44,13 +44,19 @@ func TestTheSystemServiceWorksByItsOwnIdentity(t *testing.T) {
 	s := c.SchedulerAt(port)
 
 	puppetJob{name: "listed", group: cluster.ConsulConstraint, service: inConsul}.serve(t, c, s)
-	c.RunJob(t, newManagedJob(t, c, "managed", "caravan_max_replicas = 1").String())
+	template := newManagedJob(t, c, "managed", "caravan_max_replicas = 1")
+	c.RunJob(t, template.String())
 	waitStatus(t, s, "managed", "0/0")
 	for _, model := range []string{"listed", "managed"} {
 		if _, err := postEcho(t.Context(), s.URL, model, 1); err != nil {
 			t.Errorf("%s: %v", model, err)
 		}
 	}
+
+	first := waitReplicas(t, c, "managed", 1)
+	template.revision++
+	job := c.RunJob(t, template.String())
+	waitReplicas(t, c, "managed", 1, first...)
 
 	shop := "Bearer " + strings.TrimSpace(cluster.Output(t, c.Caravan(t, "key", "new", "shop", "--model", "listed", "--file", keys)))
 	status := func(model string, headers ...string) int {
@@ -70,6 +76,8 @@ func TestTheSystemServiceWorksByItsOwnIdentity(t *testing.T) {
 	if other, urgent := status("managed"), status("listed", "Caravan-Priority", "high"); other != http.StatusForbidden || urgent != http.StatusForbidden {
 		t.Errorf("got %d for another model, and %d for a higher priority", other, urgent)
 	}
+	job.Stop(t)
+	waitReplicas(t, c, "managed", 0)
 }
 
 func aModelInConsulIsInItsNamespace(t *testing.T, c *cluster.Cluster, s *cluster.Scheduler) {

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"math"
 	"net/http"
+	"strings"
 
 	nomad "github.com/hashicorp/nomad/api"
 )
@@ -28,6 +29,12 @@ func HasStatus(err error, status int) bool {
 
 // Denied reports whether err is Nomad's refusal of a token.
 func Denied(err error) bool { return HasStatus(err, http.StatusForbidden) }
+
+// CannotPlan reports whether err is how Nomad 1.11 and earlier answer a workload
+// identity that asks for a plan, after they have found that it has the permission.
+func CannotPlan(err error) bool {
+	return HasStatus(err, http.StatusInternalServerError) && strings.Contains(err.Error(), "acl token lookup failed")
+}
 
 // Failed says what could not be done and, if Nomad refused the token, what that needs.
 func Failed(err error, what, permission string) error {
@@ -56,7 +63,7 @@ func (p Probe) Granted(ctx context.Context, c *nomad.Client) (bool, error) {
 	if Denied(err) {
 		return false, nil
 	}
-	if err == nil || HasStatus(err, http.StatusNotFound) || HasStatus(err, http.StatusConflict) {
+	if err == nil || HasStatus(err, http.StatusNotFound) || HasStatus(err, http.StatusConflict) || CannotPlan(err) {
 		return true, nil
 	}
 	return false, err

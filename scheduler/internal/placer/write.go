@@ -54,6 +54,7 @@ func (p *Placer) write(ctx context.Context, a scaling.Action) (err error) {
 func (p *Placer) start(a scaling.Action, w *nomad.WriteOptions) error {
 	plan, _, err := p.Nomad.Jobs().Plan(a.Job, false, w)
 	switch {
+	case acl.CannotPlan(err): // A place that Nomad refuses then shows as a job with no allocation.
 	case err != nil:
 		return err
 	case len(plan.FailedTGAllocs) > 0:

@@ -107,10 +107,12 @@ func (f *fleet) broken(m *member) (why string, blamed bool) {
 		return m.outgoing, false
 	case m.alloc == nil && m.dead != nil && m.dead.ClientStatus == nomad.AllocClientStatusFailed:
 		return fmt.Sprintf("allocation %.8s failed: %s", m.dead.ID, lastWords(m.dead)), true
+	case m.alloc == nil && (m.dead != nil || m.placed) && m.misplaced: // Nomad's own drain came first.
+		return m.outgoing, false
 	case m.alloc == nil && (m.dead != nil || m.placed):
 		return "its allocation has ended", false
 	case m.alloc == nil && waited >= placeWait:
-		f.refuse(r.Pin, "it made no allocation, though its plan had room")
+		f.refuse(r.Pin, "it made no allocation there")
 		return "Nomad has not placed it", false
 	case m.alloc == nil:
 		return "", false
