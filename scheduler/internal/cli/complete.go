@@ -1,0 +1,74 @@
+package cli
+
+import (
+	"context"
+	"net/http"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+)
+
+// completionTimeout is as long as a user should wait after a tab.
+const completionTimeout = 2 * time.Second
+
+const priorityWord = "low|normal|high|critical"
+
+var plainWord = regexp.MustCompile(`^\w[\w.@/-]*$`)
+
+// Complete has the shell offer models, requests and priorities to the commands, and
+// returns them. It goes by the words of their usage, as in "wake MODEL".
+func Complete(commands ...*cobra.Command) []*cobra.Command {
+	for _, cmd := range commands {
+		words := strings.Fields(cmd.Use)[1:]
+		cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, _ string) ([]string, cobra.ShellCompDirective) {
+			if len(args) >= len(words) {
+				return nil, cobra.ShellCompDirectiveNoFileComp
+			}
+			return offer(cmd.Context(), strings.Trim(words[len(args)], "[]"))
+		}
+		for flag, word := range map[string]string{"model": "MODEL", "priority": priorityWord} {
+			// This fails for a flag that the command lacks, or has from its parent.
+			_ = cmd.RegisterFlagCompletionFunc(flag, func(cmd *cobra.Command, _ []string, _ string) ([]string, cobra.ShellCompDirective) {
+				return offer(cmd.Context(), word)
+			})
+		}
+		Complete(cmd.Commands()...)
+	}
+	return commands
+}
+
+// offer returns what a word of a command's usage may stand for.
+func offer(ctx context.Context, word string) (names []string, _ cobra.ShellCompDirective) {
+	switch word {
+	case "MODEL":
+		for _, m := range ask[struct{ Data []struct{ ID string } }](ctx, "/v1/models").Data {
+			names = append(names, m.ID)
+		}
+	case "ID":
+		for _, r := range ask[[]api.Request](ctx, "/api/v1/requests") {
+			names = append(names, r.ID)
+		}
+	case priorityWord:
+		names = strings.Split(word, "|")
+	default:
+		return nil, cobra.ShellCompDirectiveDefault
+	}
+	// Clients choose their requests' IDs, and the shell must not be made to run one.
+	names = slices.DeleteFunc(names, func(name string) bool { return !plainWord.MatchString(name) })
+	return names, cobra.ShellCompDirectiveNoFileComp
+}
+
+// ask gives nothing on an error, which would only garble the line being typed.
+func ask[T any](ctx context.Context, path string) (reply T) {
+	ctx, cancel := context.WithTimeout(ctx, completionTimeout)
+	defer cancel()
+	client := api.NewClient()
+	defer client.Close()
+	_ = client.Call(ctx, http.MethodGet, path, nil, &reply)
+	return reply
+}
