@@ -13,13 +13,16 @@ GO_TEST := go test -vet=off $(SHORT)
 
 PYTHON_FILES = $(shell find . -name .tools -prune -o -name '*.py' -print)
 
-.PHONY: help build tools demo test interop chaos bench lint generate gpu-check
+.PHONY: help build dist tools demo test interop chaos bench lint generate gpu-check
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 build: ## Build bin/caravan
 	go build -o bin/caravan ./cmd/caravan
+
+dist: ## Build an archive and a .deb in dist; VERSION=1.2.3 names them
+	tools/dist.sh
 
 tools: $(TOOLS) ## Install the programs and libraries that tests use, under .tools
 

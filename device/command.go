@@ -46,7 +46,7 @@ is on offer.`,
 			return errors.New("no device is on offer")
 		},
 	}
-	cmd.PersistentFlags().StringArrayVar(&source.paths, "config", nil, "the agent's config `file` or folder; may repeat (default "+defaultAgentConfig+")")
+	source.paths.AddTo(cmd.PersistentFlags())
 	cmd.Flags().StringVar(&source.library, "nvml-library", "", "`path` of the NVML to load, in place of the config's")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print every attribute and reading, as JSON")
 	cmd.AddCommand(clearCommand(&source))
@@ -110,22 +110,31 @@ type deviceReport struct {
 	Readings   nvml.Sample       `json:"readings"`
 }
 
+// lookOnce stores no fault, so it can run beside the plugin.
+func lookOnce(ctx context.Context, c config) (inventory, error) {
+	if !c.Enabled {
+		return takeInventory(c, &monitor.Snapshot{}), nil
+	}
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	m := monitor.New(c.readOnlyOptions())
+	go m.Run(ctx)
+	snapshot, err := m.Next(ctx, nil)
+	if err != nil {
+		return inventory{}, err
+	}
+	return takeInventory(c, snapshot), nil
+}
+
 func survey(ctx context.Context, source configSource) (report, error) {
 	c, origin, err := source.load()
 	if err != nil {
 		return report{}, err
 	}
-	ctx, stop := context.WithCancel(ctx)
-	defer stop()
-	snapshot := &monitor.Snapshot{}
-	if c.Enabled {
-		m := monitor.New(c.readOnlyOptions())
-		go m.Run(ctx)
-		if snapshot, err = m.Next(ctx, nil); err != nil {
-			return report{}, err
-		}
+	inv, err := lookOnce(ctx, c)
+	if err != nil {
+		return report{}, err
 	}
-	inv := takeInventory(c, snapshot)
 	r := report{
 		Config:   origin.file,
 		Devices:  []deviceReport{},

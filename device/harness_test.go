@@ -30,7 +30,7 @@ const patience = time.Minute
 // TestMain lets the test binary stand in for caravan, since a process can load only one NVML.
 func TestMain(m *testing.M) {
 	switch filepath.Base(os.Args[0]) {
-	case pluginFile:
+	case nomadconfig.DevicePlugin:
 		Serve()
 	case "caravan":
 		cmd := devicesCommand()
@@ -107,7 +107,7 @@ func (p *process) configure(config settings) error {
 // start returns a plugin that polls ten times a second and has sent its first fingerprint.
 func start(tb testing.TB, library *nvmltest.Library, config settings) *process {
 	tb.Helper()
-	return launch(tb, selfAs(tb, pluginFile)).run(library, config, 100*time.Millisecond)
+	return launch(tb, selfAs(tb, nomadconfig.DevicePlugin)).run(library, config, 100*time.Millisecond)
 }
 
 func (p *process) run(library *nvmltest.Library, config settings, interval time.Duration) *process {

@@ -21,7 +21,7 @@ import (
 // Commands returns this part of the command line. The pipelines in a config file
 // may use the given steps besides those that are built in.
 func Commands(steps ...pipeline.Definition) []*cobra.Command {
-	return []*cobra.Command{command(steps), simulation(steps), cli.Status(), cli.Wake(), cli.Explain(), cli.Request(), infer.Command(), keyCommand()}
+	return append(cli.Complete(cli.Status(), cli.Wake(), cli.Explain(), cli.Request(), infer.Command()), command(steps), simulation(steps), keyCommand())
 }
 
 func simulation(steps []pipeline.Definition) *cobra.Command {

@@ -19,11 +19,11 @@ out=$work/out
 mkdir "$files" "$out"
 
 go build -trimpath -ldflags="-s -w -X $(go list -m)/internal/version.stamp=$version" -o "$files/caravan" ./cmd/caravan
-version=$("$files/caravan" version | cut -d ' ' -f 2)
+version=$("$files/caravan" --version | cut -d ' ' -f 3)
 arch=$(go env GOARCH)
 glibc=$(objdump -T "$files/caravan" | sed -n 's/.*GLIBC_\([0-9][0-9.]*\).*/\1/p' | sort -V | tail -n 1)
 
-cp -R README.md docs examples deploy "$files"
+cp -R README.md CONTRIBUTING.md docs examples deploy "$files"
 mkdir "$files/completion"
 "$files/caravan" completion bash >"$files/completion/caravan"
 "$files/caravan" completion zsh >"$files/completion/_caravan"

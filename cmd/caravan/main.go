@@ -16,7 +16,9 @@ import (
 
 	"github.com/nomad-caravan/caravan/device"
 	"github.com/nomad-caravan/caravan/driver"
+	"github.com/nomad-caravan/caravan/internal/checkup"
 	"github.com/nomad-caravan/caravan/internal/dev"
+	"github.com/nomad-caravan/caravan/internal/doctor"
 	"github.com/nomad-caravan/caravan/internal/install"
 	"github.com/nomad-caravan/caravan/internal/version"
 	"github.com/nomad-caravan/caravan/scheduler"
@@ -45,7 +47,10 @@ func runCommand() error {
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
-	root.AddCommand(slices.Concat(dev.Commands(), install.Commands(), device.Commands(), driver.Commands(), scheduler.Commands())...)
+	checks := []checkup.Plugin{device.Checks(), driver.Checks()}
+	root.AddCommand(slices.Concat(
+		dev.Commands(), install.Commands(checks...), doctor.Commands(checks...), device.Commands(), driver.Commands(), scheduler.Commands(),
+	)...)
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()

@@ -2,56 +2,85 @@
 package install
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/spf13/cobra"
+
+	"github.com/nomad-caravan/caravan/internal/checkup"
+	"github.com/nomad-caravan/caravan/internal/nomadconfig"
 )
 
-// agentConfig is all that goes to standard output, so that it can be sent to a file.
-const agentConfig = `plugin_dir = %q
-
-plugin %q {
-  config {
-    # These cards are offered by the GiB, and the rest whole. "*" is all of them.
-    shared_gpu_ids = []
-  }
+type installer struct {
+	plugins []checkup.Plugin
+	dir     string
+	config  nomadconfig.Paths
 }
-
-plugin %q {
-  config {
-    # Host folders that tasks may read, such as "/srv/models".
-    allow_paths = []
-  }
-}
-`
 
 // Commands returns `caravan install`.
-func Commands() []*cobra.Command {
-	var dir string
+func Commands(plugins ...checkup.Plugin) []*cobra.Command {
+	i := installer{plugins: plugins}
 	cmd := &cobra.Command{
-		Use:   "install --plugin-dir DIR",
+		Use:   "install [--plugin-dir DIR]",
 		Short: "Write Caravan's two plugins into a Nomad agent's plugin folder",
-		Long: `Write Caravan's two plugins into a Nomad agent's plugin folder, and print the
-agent's config for them. It is safe to run while Nomad and its tasks are running.`,
-		Example: "  sudo caravan install --plugin-dir /opt/nomad/plugins | sudo tee /etc/nomad.d/caravan.hcl",
+		Long: `Check a Nomad agent's config, write Caravan's two plugins into its plugin folder,
+and print the config that it still lacks. It is safe to run again, and while Nomad
+and its tasks are running. It writes nothing if the agent would not start.`,
+		Example: "  sudo caravan install | sudo tee -a /etc/nomad.d/caravan.hcl",
 		Args:    cobra.NoArgs,
-		RunE:    func(cmd *cobra.Command, _ []string) error { return run(cmd, dir) },
+		RunE:    func(cmd *cobra.Command, _ []string) error { return i.run(cmd) },
 	}
-	cmd.Flags().StringVar(&dir, "plugin-dir", "", "the agent's plugin_dir (required)")
+	cmd.Flags().StringVar(&i.dir, "plugin-dir", "", "the agent's plugin_dir, if its config does not say")
+	i.config.AddTo(cmd.Flags())
 	return []*cobra.Command{cmd}
 }
 
-func run(cmd *cobra.Command, dir string) error {
-	if dir == "" {
-		return errors.New("--plugin-dir is required: give the plugin_dir of the Nomad agent, such as /opt/nomad/plugins")
-	}
-	dir, err := filepath.Abs(dir)
+func (i *installer) run(cmd *cobra.Command) error {
+	agent, err := i.config.Read()
 	if err != nil {
 		return err
 	}
+	if agent.Unread != nil {
+		cmd.PrintErrf("The agent's config was not checked: %v\n", agent.Unread)
+	}
+	dir := cmp.Or(i.dir, agent.PluginDir())
+	if dir == "" {
+		return errors.New("--plugin-dir is required: give the plugin_dir of the Nomad agent, such as /opt/nomad/plugins, or its --config")
+	}
+	if dir, err = filepath.Abs(dir); err != nil {
+		return err
+	}
+	errs := []error{CheckFolder(dir)}
+	for _, p := range i.plugins {
+		errs = append(errs, p.Validate(agent))
+	}
+	if err := errors.Join(errs...); err != nil {
+		return fmt.Errorf("nothing was installed: %w", err)
+	}
+	if err := i.write(dir); err != nil {
+		return err
+	}
+
+	cmd.PrintErrf("Wrote the plugins in %s.\n", dir)
+	if loaded := agent.PluginDir(); loaded != "" && !sameFile(loaded, dir) {
+		cmd.PrintErrf("The agent loads its plugins from %s, and has only one such folder. Move any others that are there.\n", loaded)
+	}
+	lacking := i.lacking(agent, dir)
+	if lacking == "" {
+		cmd.PrintErrln("The agent's config for them is good. Restart the agent; its tasks keep running.")
+		return nil
+	}
+	cmd.PrintErrln("Add this to the agent's config, then restart the agent:")
+	// This is all that goes to standard output, so that it can be added to a file.
+	_, err = fmt.Fprint(cmd.OutOrStdout(), lacking)
+	return err
+}
+
+func (i *installer) write(dir string) error {
 	self, err := os.Executable()
 	if err != nil {
 		return err
@@ -59,10 +88,30 @@ func run(cmd *cobra.Command, dir string) error {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return fmt.Errorf("--plugin-dir: %w", err)
 	}
-	if err := Copy(self, dir, DevicePlugin, DriverPlugin); err != nil {
-		return err
+	for _, p := range i.plugins {
+		if err := Copy(self, dir, p.File); err != nil {
+			return err
+		}
 	}
-	cmd.PrintErrf("Wrote %s and %s in %s.\nAdd this to the agent's config, then restart the agent:\n\n", DevicePlugin, DriverPlugin, dir)
-	_, err = fmt.Fprintf(cmd.OutOrStdout(), agentConfig, dir, DevicePlugin, DriverPlugin)
-	return err
+	return nil
+}
+
+// lacking starts each item on a new line, since the file that it is added to may not end in one.
+func (i *installer) lacking(agent nomadconfig.Agent, dir string) string {
+	var text strings.Builder
+	if !sameFile(agent.PluginDir(), dir) {
+		fmt.Fprintf(&text, "\nplugin_dir = %q\n", dir)
+	}
+	for _, p := range i.plugins {
+		if _, has := agent.Plugins[p.File]; !has {
+			fmt.Fprintf(&text, "\nplugin %q {\n  config {\n    %s\n  }\n}\n", p.File, strings.ReplaceAll(p.Starter, "\n", "\n    "))
+		}
+	}
+	return text.String()
+}
+
+func sameFile(a, b string) bool {
+	infoA, errA := os.Stat(a)
+	infoB, errB := os.Stat(b)
+	return errA == nil && errB == nil && os.SameFile(infoA, infoB)
 }

@@ -4,17 +4,38 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/google/renameio/v2"
+
+	"github.com/nomad-caravan/caravan/internal/nomadconfig"
 )
 
 // The files that Nomad loads. The name of each picks its role.
 const (
-	DevicePlugin = "nomad-device-caravan"
-	DriverPlugin = "nomad-driver-caravan"
+	DevicePlugin = nomadconfig.DevicePlugin
+	DriverPlugin = nomadconfig.DriverPlugin
 )
+
+// CheckFolder fails if something in a plugin folder must not be beside Caravan's plugins.
+func CheckFolder(dir string) error {
+	entries, _ := os.ReadDir(dir) // What cannot be read fails later, when it is written.
+	for _, entry := range entries {
+		path := filepath.Join(dir, entry.Name())
+		_, err := os.Stat(path)
+		switch {
+		// Under any name, since Nomad before 1.10 runs every executable in the folder.
+		case strings.HasPrefix(entry.Name(), nomadconfig.NVIDIAPlugin):
+			return fmt.Errorf("%s would offer the same cards, so two jobs could get one; docs/migrating.md says how to replace it", path)
+		case errors.Is(err, fs.ErrNotExist):
+			return fmt.Errorf("%s is a link to nothing, for which the agent loads no plugin", path)
+		}
+	}
+	return nil
+}
 
 // Copy copies a program to each of the names in dir, for every user to run. It
 // replaces a file by renaming, so that processes of the old one keep running

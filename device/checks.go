@@ -1,0 +1,61 @@
+package device
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/nomad-caravan/caravan/internal/checkup"
+	"github.com/nomad-caravan/caravan/internal/nomadconfig"
+)
+
+// Checks returns this part of `caravan install` and `caravan doctor`.
+func Checks() checkup.Plugin {
+	return checkup.Plugin{
+		File:    nomadconfig.DevicePlugin,
+		Starter: "# These cards are offered by the GiB, and the rest whole. \"*\" is all of them.\nshared_gpu_ids = []",
+		Validate: func(agent nomadconfig.Agent) error {
+			_, err := configIn(agent)
+			return err
+		},
+		Examine: examine,
+	}
+}
+
+func examine(ctx context.Context, agent nomadconfig.Agent, r *checkup.Report) {
+	c, _ := configIn(agent) // It has been validated.
+	inv, err := lookOnce(ctx, c)
+	if err != nil {
+		r.Fail("NVML", err.Error(), "run this again")
+		return
+	}
+	// Caravan also runs on nodes that have no card.
+	verdict := checkup.Warning
+	if c.Enabled && (c.Library != "" || len(inv.offers) > 0 || hasNVIDIAHardware()) {
+		verdict = checkup.Failure
+	}
+	for _, p := range inv.problems {
+		r.Add(verdict, "NVML", p.Cause, p.Fix)
+	}
+	if len(inv.offers) > 0 {
+		r.OK("NVML", "NVIDIA's driver is %s", inv.offers[0].attributes().strings()["driver_version"])
+	}
+	for _, o := range inv.offers {
+		if o.reason != "" {
+			r.Fail("GPU", o.uuid+" is unhealthy: "+o.reason, "wait out a passing fault; after a fatal one, reset the card with `nvidia-smi --gpu-reset`, or reboot")
+		} else {
+			r.OK("GPU", "%s, %s, is healthy", o.uuid, o.model)
+		}
+	}
+}
+
+func hasNVIDIAHardware() bool {
+	const nvidiaVendorID = "0x10de"
+	vendors, _ := filepath.Glob("/sys/bus/pci/devices/*/vendor") // The pattern is sound.
+	return slices.ContainsFunc(vendors, func(path string) bool {
+		id, _ := os.ReadFile(path)
+		return strings.TrimSpace(string(id)) == nvidiaVendorID
+	})
+}

@@ -1,0 +1,147 @@
+package driver
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/nomad-caravan/caravan/driver/internal/cgroup"
+	"github.com/nomad-caravan/caravan/driver/internal/engine"
+	"github.com/nomad-caravan/caravan/driver/internal/kernel/cpu"
+	"github.com/nomad-caravan/caravan/driver/internal/kernel/cuda"
+	"github.com/nomad-caravan/caravan/driver/internal/kernel/program"
+	"github.com/nomad-caravan/caravan/driver/internal/onnx"
+	"github.com/nomad-caravan/caravan/driver/internal/sandbox"
+	"github.com/nomad-caravan/caravan/internal/checkup"
+	"github.com/nomad-caravan/caravan/internal/nomadconfig"
+)
+
+// Checks returns this part of `caravan install` and `caravan doctor`.
+func Checks() checkup.Plugin {
+	return checkup.Plugin{
+		File:    nomadconfig.DriverPlugin,
+		Starter: "# Host folders that tasks may read, such as \"/srv/models\".\nallow_paths = []",
+		Validate: func(agent nomadconfig.Agent) error {
+			_, err := configIn(agent)
+			return err
+		},
+		Examine: examine,
+	}
+}
+
+func configIn(agent nomadconfig.Agent) (config, error) {
+	return nomadconfig.Decode(agent.Plugins[nomadconfig.DriverPlugin], func(c config) error { return new(plugin).Configure(c, nil) })
+}
+
+func examine(ctx context.Context, agent nomadconfig.Agent, r *checkup.Report) {
+	c, _ := configIn(agent) // It has been validated.
+	dir, err := os.MkdirTemp("", "caravan-doctor-")
+	if err != nil {
+		r.Fail("compiler", err.Error(), "set TMPDIR to a folder that you can write")
+		return
+	}
+	defer os.RemoveAll(dir)
+	tools := c.tools()
+	examineCUDA(tools, r)
+	examineCompiler(ctx, tools.Compiler, dir, r)
+	examineONNX(ctx, tools, dir, r)
+	c.examineSandbox(r)
+	c.examinePaths(r)
+}
+
+func examineCUDA(tools engine.Tools, r *checkup.Report) {
+	if tools.CUDADriver == "" {
+		r.Warn("CUDA", "found no libcuda.so.1, so kernels run only on the CPU", "install NVIDIA's driver, or set cuda_library")
+		return
+	}
+	card, err := cuda.OpenCard(tools.CUDADriver)
+	if err != nil {
+		r.Fail("CUDA", err.Error(), "see that `nvidia-smi` works, that the nvidia_uvm module is loaded, and that the agent's user can open /dev/nvidia*")
+		return
+	}
+	r.OK("CUDA", "%s can keep a kernel resident on %s", tools.CUDADriver, card.Name)
+	if tools.NVRTC == "" {
+		r.Warn("NVRTC", "found no libnvrtc.so, so kernels for a GPU must come built", "install the CUDA toolkit's NVRTC, or set nvrtc_library")
+		return
+	}
+	nvrtc, err := cuda.LoadNVRTC(tools.NVRTC)
+	if err == nil {
+		_, err = nvrtc.ForCard(card.Arch)
+	}
+	if err != nil {
+		r.Fail("NVRTC", err.Error(), "install an NVRTC that knows this card, and set nvrtc_library to it")
+		return
+	}
+	r.OK("NVRTC", "%s, version %s, builds for sm_%d", tools.NVRTC, nvrtc.Version, card.Arch)
+}
+
+func examineCompiler(ctx context.Context, path, dir string, r *checkup.Report) {
+	const fix = "install g++ 11 or later, or clang++, or set compiler"
+	if path == "" {
+		r.Warn("compiler", "found no C++ compiler, so kernels for the CPU must come built", fix)
+		return
+	}
+	var log string
+	compiler, err := cpu.NewCompiler(path, cpu.Native)
+	if err == nil {
+		err = os.WriteFile(filepath.Join(dir, program.MainFile), []byte("#include <bit>\nint f(float x) { return std::bit_cast<int>(x); }\n"), 0o644)
+	}
+	if err == nil {
+		_, log, err = compiler.Compile(ctx, dir)
+	}
+	if err != nil {
+		first, _, _ := strings.Cut(log, "\n")
+		r.Fail("compiler", strings.TrimSpace(fmt.Sprintf("%v %s", err, first)), fix)
+		return
+	}
+	r.OK("compiler", "%s builds C++20 for this processor", path)
+}
+
+func examineONNX(ctx context.Context, tools engine.Tools, dir string, r *checkup.Report) {
+	const subject, fix = "ONNX Runtime", "install ONNX Runtime 1.24 or later, or set onnxruntime_library"
+	if tools.ONNXRuntime == "" {
+		r.Warn(subject, "found no libonnxruntime.so, so the onnx engine is off", fix)
+	} else if err := onnx.Check(ctx, engine.Host{Cores: 1, MaxRows: 1, CacheDir: dir, Tools: tools, Log: hclog.NewNullLogger()}); err != nil {
+		r.Fail(subject, err.Error(), fix)
+	} else {
+		r.OK(subject, "%s runs a model on the CPU", tools.ONNXRuntime)
+	}
+}
+
+func (c config) examineSandbox(r *checkup.Report) {
+	const subject, enable = "sandbox", "use Linux 5.13 or later, with landlock in its lsm= list"
+	switch abi := sandbox.LandlockABI(); {
+	case abi > 0:
+		r.OK(subject, "Landlock's ABI is %d", abi)
+	case c.AllowNoLandlock:
+		r.Warn(subject, "tasks run without Landlock, and can read whatever their user can", enable)
+	default:
+		r.Fail(subject, "Linux has no Landlock to confine tasks with", enable+", or set allow_no_landlock = true")
+	}
+	if !sandbox.CanMount() {
+		r.Warn(subject, "this user may not mount, so under such an agent tasks get no volumes and no root folder of their own", "run the agent as root, and this too")
+	} else if cgroup.Version(cgroup.Mount) == 0 {
+		r.Warn(subject, "found no cgroups, so a task's memory is not limited", "mount them at "+cgroup.Mount)
+	}
+	if len(c.SchedulerKeys) == 0 {
+		r.Warn(subject, "replicas here admit anyone who can reach their ports", "add the line from `caravan key signing FILE` to the driver's config")
+	}
+}
+
+func (c config) examinePaths(r *checkup.Report) {
+	const subject, othersMayRead = "allow_paths", 0o004
+	for _, path := range c.AllowPaths {
+		switch info, err := os.Stat(path); {
+		case err != nil:
+			r.Fail(subject, err.Error(), "create or mount it, or take it out of allow_paths")
+		case os.Geteuid() == 0 && info.Mode()&othersMayRead == 0:
+			r.Warn(subject, path+" is closed to nobody, whom tasks run as", "chmod -R o+rX it, or set each task's user")
+		default:
+			r.OK(subject, "tasks may read %s", path)
+		}
+	}
+}
