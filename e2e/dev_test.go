@@ -30,10 +30,12 @@ type devShell struct {
 	ports     *agent.Block
 }
 
-func newDevShell(t *testing.T) devShell {
+func newDevShell(t *testing.T) devShell { return newDevShellOf(t, cluster.Binary(t)) }
+
+func newDevShellOf(t *testing.T, program string) devShell {
 	t.Helper()
 	sh := devShell{home: t.TempDir(), tmp: cluster.TempDir(t), ports: cluster.ClaimPorts(t)}
-	if err := install.Copy(cluster.Binary(t), sh.home, "caravan"); err != nil {
+	if err := install.Copy(program, sh.home, "caravan"); err != nil {
 		t.Fatal(err)
 	}
 	if err := os.Chmod(sh.home, 0o700); err != nil {
@@ -101,13 +103,16 @@ func (sh devShell) wantNothingLeft(t *testing.T) {
 	}
 }
 
-func (sh devShell) serveEcho(t *testing.T, exports []string) {
+func (sh devShell) serveEcho(t *testing.T, examples string, exports []string) {
 	t.Helper()
 	run := exec.CommandContext(t.Context(), testenv.Tool(t, "bin/nomad"), "job", "run", "-detach", "job.nomad.hcl")
-	run.Dir, run.Env = testenv.Path(t, "examples/echo"), slices.Concat(sh.env, exports)
+	run.Dir, run.Env = filepath.Join(examples, "echo"), slices.Concat(sh.env, exports)
 	cluster.Output(t, run)
 	url := strings.TrimPrefix(exports[1], "CARAVAN_ADDR=")
 	cluster.Wait(t, "echo", func() error { return cluster.GetOK(url + "/v2/models/echo/ready") })
+	if _, err := postEcho(t.Context(), url, "echo", 1); err != nil {
+		t.Error(err)
+	}
 }
 
 func TestDevServesAModelAndLeavesNothingBehind(t *testing.T) {
@@ -121,7 +126,7 @@ func TestDevServesAModelAndLeavesNothingBehind(t *testing.T) {
 	if filepath.Dir(dir) != parent {
 		t.Errorf("state is in %s, want it in %s", dir, parent)
 	}
-	sh.serveEcho(t, exports)
+	sh.serveEcho(t, testenv.Path(t, "examples"), exports)
 	status := exec.CommandContext(t.Context(), testenv.Tool(t, "bin/nomad"), "node", "status")
 	status.Env = slices.Concat(sh.env, exports)
 	if nodes := cluster.Output(t, status); !strings.Contains(nodes, "attic") {
@@ -137,7 +142,7 @@ func TestDevCleansUpAndFailsWhenNomadDies(t *testing.T) {
 	t.Parallel()
 	sh := newDevShell(t)
 	p, exports, _ := sh.start(t)
-	sh.serveEcho(t, exports)
+	sh.serveEcho(t, testenv.Path(t, "examples"), exports)
 	for pid, command := range sh.processes(t) {
 		if strings.Contains(command, "nomad agent") {
 			if err := syscall.Kill(pid, syscall.SIGKILL); err != nil {
@@ -157,7 +162,7 @@ func TestDevAsRootAvoidsAFolderThatTasksCannotEnter(t *testing.T) {
 	testenv.Root(t, "to run tasks as nobody")
 	sh := newDevShell(t)
 	p, exports, dir := sh.start(t, "--dir", ".")
-	sh.serveEcho(t, exports)
+	sh.serveEcho(t, testenv.Path(t, "examples"), exports)
 	if code := p.Stop(syscall.SIGHUP); code != 0 {
 		t.Error(p.Err())
 	}

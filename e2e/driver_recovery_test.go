@@ -94,5 +94,5 @@ func upgrade(t *testing.T, c *cluster.Cluster) {
 		t.Fatal(err)
 	}
 	path, _, _ := strings.Cut(string(cmdline), "\x00")
-	cluster.Output(t, c.Caravan(t, "install", "--plugin-dir", strings.TrimSuffix(path, cluster.DriverPlugin)))
+	cluster.Output(t, installInto(t, cluster.Binary(t), strings.TrimSuffix(path, cluster.DriverPlugin)))
 }

@@ -1,7 +1,7 @@
 package e2e
 
 import (
-	"bytes"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -9,67 +9,101 @@ import (
 	"testing"
 
 	"github.com/nomad-caravan/caravan/e2e/internal/cluster"
+	"github.com/nomad-caravan/caravan/internal/testenv"
 )
 
-func installInto(t *testing.T, dir string) *exec.Cmd {
-	return exec.CommandContext(t.Context(), cluster.Binary(t), "install", "--plugin-dir", dir)
+// installInto is for an agent that has no config yet.
+func installInto(t *testing.T, program, dir string) *exec.Cmd {
+	return exec.CommandContext(t.Context(), program, "install", "--plugin-dir", dir, "--config", t.TempDir())
 }
 
-func TestInstallGivesAnAgentBothPluginsAndReplacesThemWhileTheyRun(t *testing.T) {
+// agentFolder is a client's config, and its data.
+type agentFolder struct{ config, plugins string }
+
+func newAgentFolder(t *testing.T) agentFolder {
+	data := t.TempDir()
+	a := agentFolder{config: t.TempDir(), plugins: filepath.Join(data, "plugins")}
+	a.write(t, "nomad.hcl", fmt.Sprintf("data_dir = %q\r\nclient {\r\n  enabled = true\r\n}", data))
+	return a
+}
+
+func (a agentFolder) write(t *testing.T, name, text string) {
+	t.Helper()
+	if err := os.WriteFile(filepath.Join(a.config, name), []byte(text), 0o644); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func (a agentFolder) install(t *testing.T) *exec.Cmd {
+	return exec.CommandContext(t.Context(), cluster.Binary(t), "install", "--config", a.config)
+}
+
+func TestInstallPrintsOnlyWhatTheAgentLacks(t *testing.T) {
 	t.Parallel()
-	dir := filepath.Join(cluster.TempDir(t), "new folder")
-	config := cluster.Output(t, installInto(t, dir))
-	c := cluster.Start(t, cluster.Options{NoDevice: true, NoDriver: true, AgentHCL: config})
-	s := c.StartScheduler(t)
-	job := c.RunExample(t, "echo")
-	s.WaitReady(t, "echo")
-	plugins := []string{cluster.DevicePlugin, cluster.DriverPlugin}
-	before := map[string]os.FileInfo{}
-	for _, plugin := range plugins {
-		c.PluginPID(t, plugin)
-		before[plugin], _ = os.Stat(filepath.Join(dir, plugin))
+	a := newAgentFolder(t)
+	const own = `plugin "nomad-device-caravan" { config { shared_gpu_ids = ["*"] } } # no newline`
+	a.write(t, "caravan.hcl", own)
+	lacking := cluster.Output(t, a.install(t))
+	if strings.Count(lacking, "plugin") != 1 || !strings.Contains(lacking, cluster.DriverPlugin) {
+		t.Errorf("got %s, want only the driver's block", lacking)
 	}
-
-	cluster.Output(t, installInto(t, dir))
-
-	if entries, _ := os.ReadDir(dir); len(entries) != len(plugins) {
-		t.Errorf("the folder holds %v, want %v", entries, plugins)
+	a.write(t, "caravan.hcl", own+lacking)
+	cluster.Output(t, exec.Command(testenv.Tool(t, "bin/nomad"), "config", "validate", a.config))
+	if again := cluster.Output(t, a.install(t)); again != "" {
+		t.Errorf("the second time, got %s", again)
 	}
-	binary, _ := os.ReadFile(cluster.Binary(t))
-	for _, plugin := range plugins {
-		after, err := os.Stat(filepath.Join(dir, plugin))
-		if err != nil {
+	for _, plugin := range []string{cluster.DevicePlugin, cluster.DriverPlugin} {
+		if info, err := os.Stat(filepath.Join(a.plugins, plugin)); err != nil || info.Mode() != 0o755 {
+			t.Errorf("%s is not there for all to run: %v", plugin, err)
+		}
+	}
+}
+
+func TestInstallWritesNothingForAnAgentThatWouldNotStart(t *testing.T) {
+	t.Parallel()
+	const driver = "plugin \"nomad-driver-caravan\" {\n"
+	for config, want := range map[string]string{
+		driver + "config {\n\nallow_path = []\n}\n}":                                    `caravan.hcl:4: plugin "nomad-driver-caravan": allow_path: unknown key`,
+		driver + "config {\nallow_paths = [\"models\"]\n}\n}":                           "caravan.hcl:3: ",
+		driver + "config {\nscheduler_keys = [\"abc\"]\n}\n}":                           "scheduler_keys[0]",
+		driver + "allow_paths = []\n}":                                                  "line 2: plugin \"nomad-driver-caravan\": allow_paths belongs inside a config block",
+		driver + "config {\n":                                                           "caravan.hcl: At 3:1",
+		"plugin \"nomad-device-caravan\" {\nconfig {\nfingerprint_period = \"1\"\n}\n}": "caravan.hcl:3: ",
+	} {
+		a := newAgentFolder(t)
+		a.write(t, "caravan.hcl", config)
+		if got := cluster.Failure(t, a.install(t)); !strings.Contains(got, want) {
+			t.Errorf("%s: got %q, want %q", config, got, want)
+		}
+		if _, err := os.Stat(a.plugins); err == nil {
+			t.Errorf("%s: the plugins were written", config)
+		}
+	}
+}
+
+func TestInstallNamesWhatIsWrongWithTheFolder(t *testing.T) {
+	t.Parallel()
+	holding := func(name string, make func(string) error) string {
+		dir := t.TempDir()
+		if err := make(filepath.Join(dir, name)); err != nil {
 			t.Fatal(err)
 		}
-		content, _ := os.ReadFile(filepath.Join(dir, plugin))
-		if os.SameFile(before[plugin], after) || after.Mode() != 0o755 || !bytes.Equal(content, binary) {
-			t.Errorf("%s, of mode %v, is not a new copy of caravan for all to run", plugin, after.Mode())
-		}
-	}
-	c.StopAgent(os.Interrupt)
-	c.StartAgent(t)
-	s.WaitReady(t, "echo")
-	if events := job.Events(t); strings.Count(events, "Started:") != 1 {
-		t.Errorf("the task did not keep running:\n%s", events)
-	}
-}
-
-func TestInstallNamesWhatIsWrong(t *testing.T) {
-	t.Parallel()
-	taken := t.TempDir()
-	if err := os.Mkdir(filepath.Join(taken, cluster.DevicePlugin), 0o755); err != nil {
-		t.Fatal(err)
+		t.Cleanup(func() {
+			if entries, _ := os.ReadDir(dir); len(entries) != 1 {
+				t.Errorf("a failure left %v", entries)
+			}
+		})
+		return dir
 	}
 	for dir, want := range map[string]string{
 		"":                "--plugin-dir is required",
 		cluster.Binary(t): "not a directory",
-		taken:             "write " + filepath.Join(taken, cluster.DevicePlugin),
+		holding(cluster.DevicePlugin, func(path string) error { return os.Mkdir(path, 0o755) }):                "write ",
+		holding("nomad-device-nvidia", func(path string) error { return os.WriteFile(path, []byte{}, 0o755) }): "would offer the same cards",
+		holding("other", func(path string) error { return os.Symlink("gone", path) }):                          "a link to nothing",
 	} {
-		if got := cluster.Failure(t, installInto(t, dir)); !strings.Contains(got, want) {
+		if got := cluster.Failure(t, installInto(t, cluster.Binary(t), dir)); !strings.Contains(got, want) {
 			t.Errorf("into %q: got %q, want %q", dir, got, want)
 		}
-	}
-	if entries, _ := os.ReadDir(taken); len(entries) != 1 {
-		t.Errorf("a failure left %v", entries)
 	}
 }

@@ -31,6 +31,8 @@ func TestScheduler(t *testing.T) {
 		"only the guilty request in a batch fails":   onlyTheGuiltyRequestFails,
 		"a kill and a rolling update fail nothing":   aKillAndARollFailNothing,
 		"a model in Consul is in its own namespace":  aModelInConsulIsInItsNamespace,
+		"the doctor gives the fix for each failure":  theDoctorGivesTheFixForEachFailure,
+		"the shell completes models":                 theShellCompletesModels,
 		"a missing permission is named":              aMissingPermissionIsNamed,
 		"a replica admits only its schedulers":       aReplicaAdmitsOnlyItsSchedulers,
 		"the sidecar example serves its application": theSidecarServesItsApplication,
