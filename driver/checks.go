@@ -46,9 +46,9 @@ func examine(ctx context.Context, agent nomadconfig.Agent, r *checkup.Report) {
 	}
 	defer os.RemoveAll(dir)
 	tools := c.tools()
+	examineONNX(ctx, tools, dir, r) // First, since it may bring a newer C++ library than the others would load.
 	examineCUDA(tools, r)
 	examineCompiler(ctx, tools.Compiler, dir, r)
-	examineONNX(ctx, tools, dir, r)
 	c.examineSandbox(r)
 	c.examinePaths(r)
 }

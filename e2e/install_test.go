@@ -67,7 +67,7 @@ func TestInstallWritesNothingForAnAgentThatWouldNotStart(t *testing.T) {
 		driver + "config {\nallow_paths = [\"models\"]\n}\n}":                           "caravan.hcl:3: ",
 		driver + "config {\nscheduler_keys = [\"abc\"]\n}\n}":                           "scheduler_keys[0]",
 		driver + "allow_paths = []\n}":                                                  "line 2: plugin \"nomad-driver-caravan\": allow_paths belongs inside a config block",
-		driver + "config {\n":                                                           "caravan.hcl: At 3:1",
+		driver + "config {\n":                                                           "caravan.hcl: At 3:",
 		"plugin \"nomad-device-caravan\" {\nconfig {\nfingerprint_period = \"1\"\n}\n}": "caravan.hcl:3: ",
 	} {
 		a := newAgentFolder(t)

@@ -46,8 +46,8 @@ func Complete(commands ...*cobra.Command) []*cobra.Command {
 func offer(ctx context.Context, word string) (names []string, _ cobra.ShellCompDirective) {
 	switch word {
 	case "MODEL":
-		for _, m := range ask[struct{ Data []struct{ ID string } }](ctx, "/v1/models").Data {
-			names = append(names, m.ID)
+		for _, m := range ask[api.Status](ctx, "/api/v1/status").Models {
+			names = append(names, m.Name)
 		}
 	case "ID":
 		for _, r := range ask[[]api.Request](ctx, "/api/v1/requests") {
