@@ -13,7 +13,7 @@ GO_TEST := go test -vet=off $(SHORT)
 
 PYTHON_FILES = $(shell find . -name .tools -prune -o -name '*.py' -print)
 
-.PHONY: help build dist tools demo test interop chaos bench lint generate gpu-check
+.PHONY: help build dist tools demo test interop chaos soak bench lint generate gpu-check
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -43,6 +43,9 @@ FAULTS := 200
 chaos: .tools/bin/nomad .tools/bin/consul ## Cause FAULTS faults, drawn from SEED, on three nodes under load
 	rm -rf dist/chaos && mkdir -p dist/chaos
 	CARAVAN_TEST_NO_SKIP=1 $(GO_TEST) -count=1 -timeout=0 -v -artifacts -outputdir=$(CURDIR)/dist/chaos ./e2e/chaos -seed=$(SEED) -faults=$(FAULTS)
+
+soak: tools ## Look for growth in memory, goroutines and files over 20 minutes
+	go test -timeout=40m -run '^$$' -bench Soak -benchtime 20m ./e2e
 
 bench: tools ## Run every benchmark, one package at a time
 	go test -p 1 -timeout=60m -run '^$$' -bench . ./...

@@ -17,7 +17,7 @@ import (
 // interval of a second. An iteration is one interval, so give it -benchtime 60x.
 // The figures include the NVML double's work, and not the real library's.
 func BenchmarkEightSharedCards(b *testing.B) {
-	binary := filepath.Join(b.TempDir(), nomadconfig.DevicePlugin)
+	binary := filepath.Join(b.TempDir(), pluginFile)
 	if output, err := exec.Command("go", "build", "-o", binary, testenv.Path(b, "cmd", "caravan")).CombinedOutput(); err != nil {
 		b.Fatalf("%v\n%s", err, output)
 	}

@@ -8,7 +8,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/nomad-caravan/caravan/internal/nomadconfig"
 	"github.com/nomad-caravan/caravan/internal/nvml"
 	"github.com/nomad-caravan/caravan/internal/nvml/nvmltest"
 )
@@ -17,7 +16,7 @@ import (
 func agentConfig(t *testing.T, library *nvmltest.Library, lines ...string) string {
 	dir := t.TempDir()
 	writeFile(t, filepath.Join(dir, "client.hcl"), "client {\n  options {\n    \"driver.allowlist\" = \"kernel\"\n  }\n}\nplugin \"docker\" {\n  config {\n    auth { config = \"x\" }\n  }\n}\n")
-	writeFile(t, filepath.Join(dir, "gpu.hcl"), fmt.Sprintf("plugin %q {\n  config {\n%s  }\n}\n", nomadconfig.DevicePlugin, library.PluginConfig(lines...)))
+	writeFile(t, filepath.Join(dir, "gpu.hcl"), fmt.Sprintf("plugin %q {\n  config {\n%s  }\n}\n", pluginFile, library.PluginConfig(lines...)))
 	writeFile(t, filepath.Join(dir, "notes.txt"), "not config")
 	return dir
 }

@@ -12,7 +12,6 @@ import (
 	"github.com/prometheus/procfs"
 
 	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
-	"github.com/nomad-caravan/caravan/internal/nomadconfig"
 	"github.com/nomad-caravan/caravan/internal/nvml"
 	"github.com/nomad-caravan/caravan/internal/nvml/nvmltest"
 )
@@ -284,7 +283,7 @@ func TestDisabledPluginOffersAndReservesNothing(t *testing.T) {
 
 func TestBadConfigIsRefusedByName(t *testing.T) {
 	t.Parallel()
-	p := launch(t, selfAs(t, nomadconfig.DevicePlugin))
+	p := launch(t, selfAs(t, pluginFile))
 	for _, test := range []struct {
 		config settings
 		want   string

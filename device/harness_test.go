@@ -20,6 +20,7 @@ import (
 	"github.com/vmihailenco/msgpack/v5"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/nomad-caravan/caravan/internal/nomadconfig"
 	"github.com/nomad-caravan/caravan/internal/nomadplugin"
 	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
 	"github.com/nomad-caravan/caravan/internal/nvml/nvmltest"
@@ -28,9 +29,11 @@ import (
 const patience = time.Minute
 
 // TestMain lets the test binary stand in for caravan, since a process can load only one NVML.
+const pluginFile = nomadconfig.DevicePlugin
+
 func TestMain(m *testing.M) {
 	switch filepath.Base(os.Args[0]) {
-	case nomadconfig.DevicePlugin:
+	case pluginFile:
 		Serve()
 	case "caravan":
 		cmd := devicesCommand()
@@ -107,7 +110,7 @@ func (p *process) configure(config settings) error {
 // start returns a plugin that polls ten times a second and has sent its first fingerprint.
 func start(tb testing.TB, library *nvmltest.Library, config settings) *process {
 	tb.Helper()
-	return launch(tb, selfAs(tb, nomadconfig.DevicePlugin)).run(library, config, 100*time.Millisecond)
+	return launch(tb, selfAs(tb, pluginFile)).run(library, config, 100*time.Millisecond)
 }
 
 func (p *process) run(library *nvmltest.Library, config settings, interval time.Duration) *process {

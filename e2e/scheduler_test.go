@@ -33,6 +33,7 @@ func TestScheduler(t *testing.T) {
 		"a model in Consul is in its own namespace":  aModelInConsulIsInItsNamespace,
 		"the doctor gives the fix for each failure":  theDoctorGivesTheFixForEachFailure,
 		"the shell completes models":                 theShellCompletesModels,
+		"Nomad takes the manual's policies":          nomadTakesTheManualsPolicies,
 		"a missing permission is named":              aMissingPermissionIsNamed,
 		"a replica admits only its schedulers":       aReplicaAdmitsOnlyItsSchedulers,
 		"the sidecar example serves its application": theSidecarServesItsApplication,
