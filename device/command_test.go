@@ -91,7 +91,7 @@ func TestDevicesReadsTheAgentsConfig(t *testing.T) {
 	check(true, "b.hcl", "plugin \"nomad-device-caravan\" {}\r\n", "Config: .*b.hcl", "nvidia/gpu")
 	devices(t, true, []string{"--config", dir, "--nvml-library", library.Path}, "Config: .*a.json", "79 of nvidia/vram")
 	check(true, "c.hcl", `plugin "nomad-device-nvidia" {}`, "also configures nomad-device-nvidia", `has no plugin "nomad-device-caravan" block`)
-	check(false, "d.hcl", `plugin "nomad-device-caravan" { config { fingerprint_period = "0s" } }`, "d.hcl: .*fingerprint_period")
+	check(false, "d.hcl", `plugin "nomad-device-caravan" { config { fingerprint_period = "0s" } }`, "d.hcl:1: .*fingerprint_period")
 	check(false, "e.hcl", `plugin "nomad-device-caravan" {`, "read .*e.hcl")
 	devices(t, false, []string{"--config", filepath.Join(dir, "gone")}, "no such file")
 }

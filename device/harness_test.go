@@ -26,11 +26,12 @@ import (
 	"github.com/nomad-caravan/caravan/internal/nvml/nvmltest"
 )
 
-const patience = time.Minute
+const (
+	patience   = time.Minute
+	pluginFile = nomadconfig.DevicePlugin
+)
 
 // TestMain lets the test binary stand in for caravan, since a process can load only one NVML.
-const pluginFile = nomadconfig.DevicePlugin
-
 func TestMain(m *testing.M) {
 	switch filepath.Base(os.Args[0]) {
 	case pluginFile:
