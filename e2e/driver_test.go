@@ -236,14 +236,14 @@ template {
 		filepath.Join(dataDir, "client/state.db"),
 		dataDir,
 	}
-	env := "env {\n"
+	var env strings.Builder
 	for i, path := range paths {
 		if _, err := os.Stat(path); err != nil {
 			t.Fatal(err)
 		}
-		env += fmt.Sprintf("PRY_%d = %q\n", i, path)
+		fmt.Fprintf(&env, "PRY_%d = %q\n", i, path)
 	}
-	_, alloc := puppetJob{name: "prying", task: env + "}"}.serve(t, c, s)
+	_, alloc := puppetJob{name: "prying", task: "env {\n" + env.String() + "}"}.serve(t, c, s)
 	for i, path := range paths {
 		reply, err := orderPuppet(t, s, "prying", puppetPry, float32(i))
 		if err != nil {

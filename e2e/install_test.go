@@ -83,9 +83,9 @@ func TestInstallWritesNothingForAnAgentThatWouldNotStart(t *testing.T) {
 
 func TestInstallNamesWhatIsWrongWithTheFolder(t *testing.T) {
 	t.Parallel()
-	holding := func(name string, make func(string) error) string {
+	holding := func(name string, create func(string) error) string {
 		dir := t.TempDir()
-		if err := make(filepath.Join(dir, name)); err != nil {
+		if err := create(filepath.Join(dir, name)); err != nil {
 			t.Fatal(err)
 		}
 		t.Cleanup(func() {

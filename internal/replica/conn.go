@@ -100,7 +100,7 @@ func (c *Conn) greet(ctx context.Context, stream net.Conn, addr string, pass *Pa
 	if err := req.Write(stream); err != nil {
 		return err
 	}
-	resp, err := http.ReadResponse(c.reader, req) //nolint:bodyclose // The body is the socket, which the Conn closes.
+	resp, err := http.ReadResponse(c.reader, req) // Its body is the socket, which the Conn closes.
 	if err == nil {
 		err = refusal(resp)
 	}
