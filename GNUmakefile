@@ -39,10 +39,11 @@ interop: .tools/bin/nomad .tools/lib/libonnxruntime.so $(INTEROP_PYTHON) $(LLAMA
 
 SEED := 1
 FAULTS := 200
+ONLY :=
 
 chaos: .tools/bin/nomad .tools/bin/consul ## Cause FAULTS faults, drawn from SEED, on three nodes under load
 	rm -rf dist/chaos && mkdir -p dist/chaos
-	CARAVAN_TEST_NO_SKIP=1 $(GO_TEST) -count=1 -timeout=0 -v -artifacts -outputdir=$(CURDIR)/dist/chaos ./e2e/chaos -seed=$(SEED) -faults=$(FAULTS)
+	CARAVAN_TEST_NO_SKIP=1 $(GO_TEST) -count=1 -timeout=0 -v -artifacts -outputdir=$(CURDIR)/dist/chaos ./e2e/chaos -seed=$(SEED) -faults=$(FAULTS) -only='$(ONLY)'
 
 soak: tools ## Look for growth in memory, goroutines and files over 20 minutes
 	go test -timeout=40m -run '^$$' -bench Soak -benchtime 20m ./e2e

@@ -18,11 +18,14 @@ import (
 var (
 	seed   = flag.Uint64("seed", 1, "fixes the faults and their order")
 	faults = flag.Int("faults", len(kinds), "how many faults to cause")
+	only   = flag.String("only", "", "a regular expression for the kinds of fault to draw from")
 )
 
 func TestMain(m *testing.M) { cluster.Main(m) }
 
 func TestChaos(t *testing.T) {
+	chosen, err := kindsLike(*only)
+	check(t, err)
 	if os.Getenv(isolated) == "" {
 		isolate(t)
 		return
@@ -38,7 +41,7 @@ func TestChaos(t *testing.T) {
 
 	r.logf("seed %d, %d faults", *seed, *faults)
 	stop := r.startLoad()
-	err := r.cause(plan(*seed, *faults))
+	err = r.cause(plan(*seed, *faults, chosen))
 	r.must(cmp.Or(err, stop()))
 	for _, s := range r.schedulers {
 		r.must(r.audit(s))

@@ -29,7 +29,7 @@ func isolate(t *testing.T) {
 	// The shell stays, to reap orphans.
 	const shell = `mount -t tmpfs tmpfs /run && mount -t tmpfs tmpfs "$TMPDIR" && ip link set lo up && "$@"; exit`
 	cmd := exec.CommandContext(t.Context(), "unshare", "--net", "--pid", "--mount-proc", "--kill-child", "sh", "-c", shell, "sh",
-		os.Args[0], "-test.run=^"+t.Name()+"$", fmt.Sprint("-seed=", *seed), fmt.Sprint("-faults=", *faults))
+		os.Args[0], "-test.run=^"+t.Name()+"$", fmt.Sprint("-seed=", *seed), fmt.Sprint("-faults=", *faults), "-only="+*only)
 	cmd.Env = append(os.Environ(), isolated+"="+t.ArtifactDir(), cluster.BinaryVariable+"="+cluster.Binary(t), "TMPDIR="+cluster.TempDir(t))
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	cmd.Stdout, cmd.Stderr = t.Output(), t.Output()
@@ -39,7 +39,7 @@ func isolate(t *testing.T) {
 			removeCgroups(log)
 			t.Logf("the end of %s:\n%s", filepath.Base(log), agent.Tail(log, 8))
 		}
-		t.Fatalf("%v, for the reason above the logs; `make chaos SEED=%d FAULTS=%d` causes these faults again", err, *seed, *faults)
+		t.Fatalf("%v, for the reason above the logs; `make chaos SEED=%d FAULTS=%d ONLY='%s'` causes these faults again", err, *seed, *faults, *only)
 	}
 }
 

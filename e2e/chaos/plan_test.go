@@ -3,6 +3,7 @@ package chaos
 import (
 	"fmt"
 	"math/rand/v2"
+	"regexp"
 	"slices"
 	"strings"
 	"syscall"
@@ -77,8 +78,20 @@ func (f fault) clashes(other fault) bool {
 	return slices.ContainsFunc(strings.Fields(f.fill(f.claims)), func(claim string) bool { return slices.Contains(theirs, claim) })
 }
 
+func kindsLike(pattern string) ([]kind, error) {
+	like, err := regexp.Compile(pattern)
+	if err != nil {
+		return nil, err
+	}
+	chosen := slices.DeleteFunc(slices.Clone(kinds), func(k kind) bool { return !like.MatchString(k.name) })
+	if len(chosen) == 0 {
+		return nil, fmt.Errorf("no kind of fault in plan_test.go is like %q", pattern)
+	}
+	return chosen, nil
+}
+
 // plan deals the kinds like cards, so that none comes twice before all have come.
-func plan(seed uint64, count int) (faults []fault) {
+func plan(seed uint64, count int, kinds []kind) (faults []fault) {
 	random := rand.New(rand.NewPCG(seed, 0))
 	for len(faults) < count {
 		for _, i := range random.Perm(len(kinds)) {
@@ -92,10 +105,10 @@ func plan(seed uint64, count int) (faults []fault) {
 }
 
 func TestASeedFixesAPlanThatHasEveryKind(t *testing.T) {
-	if a, b, c := fmt.Sprint(plan(1, 50)), fmt.Sprint(plan(1, 50)), fmt.Sprint(plan(2, 50)); a != b || a == c {
+	if a, b, c := fmt.Sprint(plan(1, 50, kinds)), fmt.Sprint(plan(1, 50, kinds)), fmt.Sprint(plan(2, 50, kinds)); a != b || a == c {
 		t.Errorf("want the first two alike and the third not:\n%s\n%s\n%s", a, b, c)
 	}
-	faults := plan(1, len(kinds))
+	faults := plan(1, len(kinds), kinds)
 	for _, k := range kinds {
 		if !slices.ContainsFunc(faults, func(f fault) bool { return f.name == k.name }) {
 			t.Errorf("%q is missing", k.name)
