@@ -38,6 +38,7 @@ type Dispatcher struct {
 	config  Config
 	metrics *metrics
 	history history
+	pulse   pulse
 	ctx     context.Context // ends at Close
 	stop    context.CancelFunc
 	running sync.WaitGroup
@@ -69,6 +70,7 @@ func New(c Config) *Dispatcher {
 	d.woken = make(chan struct{}, 1)
 	d.ctx, d.stop = context.WithCancel(context.Background())
 	d.metrics = newMetrics(c.Metrics, d.Status)
+	d.running.Go(func() { d.pulse.run(d.ctx) })
 	return d
 }
 

@@ -31,6 +31,7 @@ type Model struct {
 	links       map[*model.Replica]*link
 	alarm       *alarm.Alarm
 	alarmAt     time.Time
+	woke        time.Time    // from the last stall that it was told of
 	tags        *routingTags // that its routing was last set from
 	forget      bool
 	closed      bool
@@ -73,6 +74,10 @@ func (m *Model) update(event func(now time.Time)) bool {
 		return false
 	}
 	now := time.Now()
+	if woke := m.d.pulse.woke(now); woke.After(m.woke) {
+		m.woke = woke
+		m.state.Stalled(woke)
+	}
 	event(now)
 	if m.act(m.state.Step(now)); m.giveUpLocked(now) {
 		m.act(m.state.Step(now))

@@ -75,10 +75,11 @@ func (m *Model) landPrompt(now time.Time, r *Replica, answer replica.Tokenized) 
 
 // losePrompts gives each prompt that was on a lost replica one more try. If the
 // replica was also running a step, that is the likelier cause, and it gets several.
-func (m *Model) losePrompts(now time.Time, r *Replica, why error, stepping bool) {
+func (m *Model) losePrompts(now time.Time, r *Replica, why error, stepping bool, excused excuse) {
 	const mostExcuses = 3
 	for _, p := range r.prompts {
 		switch s := p.req.Sequence; {
+		case excused(p.req):
 		case stepping && s.excuses < mostExcuses:
 			s.excuses++
 		case p.req.suspect:

@@ -65,6 +65,8 @@ type Replica struct {
 	dismissed bool
 	hangUpAt  time.Time
 	accepts   func(batch.Request) bool
+	// excusedUntil ends the time in which a stall may explain the end of its connection.
+	excusedUntil time.Time
 
 	server   server
 	card     Card

@@ -49,6 +49,8 @@ type Request struct {
 	on     *Replica
 	// suspect says that a replica has been lost under it.
 	suspect bool
+	// cutOffOn is the first replica whose host fell silent under it.
+	cutOffOn *Replica
 	// wait is its wait for the replica that holds its data, which ends at roamsAt
 	// if that is set. Overtaken says that later work has passed it since the last scan.
 	wait      delay.Work

@@ -43,7 +43,8 @@ func (req *Request) noteRetry() {
 // Requests that were there in company are tried again, each alone. One that was
 // alone is failed, with one exception: a lost connection may mean that the
 // replica was merely killed, so the first earns another try if another replica
-// is ready. A poisonous request thus costs two workers at most.
+// is ready. A poisonous request thus costs two workers at most. A loss that has
+// an [excuse] does not count.
 func (m *Model) lose(now time.Time, r *Replica, why error, proven bool) {
 	var pieces []piece
 	for _, f := range r.flights {
@@ -54,8 +55,9 @@ func (m *Model) lose(now time.Time, r *Replica, why error, proven bool) {
 	r.state, r.err, r.flights = api.Connecting, why, nil
 	r.rows, r.credits, r.recalls, r.wanted = 0, 0, 0, false
 	r.server.disconnect()
+	excused := r.excuseFor(now, why, proven)
 	if r.generates() {
-		m.loseSequences(now, r, pieces, why, proven)
+		m.loseSequences(now, r, pieces, why, proven, excused)
 		return
 	}
 	if len(pieces) == 0 {
@@ -66,12 +68,12 @@ func (m *Model) lose(now time.Time, r *Replica, why error, proven bool) {
 	first := pieces[0].req
 	alone := !slices.ContainsFunc(pieces, func(p piece) bool { return p.req != first })
 	elsewhere := slices.ContainsFunc(m.replicas, func(other *Replica) bool { return other.state == api.Ready && first.fits(other) })
-	if alone && (proven || first.suspect || !elsewhere) {
+	if alone && !excused(first) && (proven || first.suspect || !elsewhere) {
 		m.complete(now, pieces[0], fmt.Errorf("replica %s failed while it ran this request alone: %w", r.allocID(), why))
 		return
 	}
 	for _, p := range pieces {
-		p.req.suspect = true
+		p.req.suspect = p.req.suspect || !excused(p.req)
 		p.req.noteRetry()
 		m.retries = append(m.retries, retry{pieces: []piece{p}, lostOn: r})
 	}

@@ -231,12 +231,14 @@ func (m *Model) retryStep(now time.Time, l *lane, pieces []piece, err error) {
 // running those pieces. Every sequence goes back to the queue to be replayed, and the
 // tokens that were running will then run alone. One fails only if it is shown to be
 // to blame, so a stream outlives the death of its only replica.
-func (m *Model) loseSequences(now time.Time, r *Replica, pieces []piece, why error, proven bool) {
-	if len(pieces) == 1 && (proven || pieces[0].onTrial()) {
+func (m *Model) loseSequences(now time.Time, r *Replica, pieces []piece, why error, proven bool, excused excuse) {
+	if len(pieces) == 1 && !excused(pieces[0].req) && (proven || pieces[0].onTrial()) {
 		m.fail(now, pieces[0].req, fmt.Errorf("replica %s failed while it ran this request alone: %w", r.allocID(), why))
 	}
 	for _, p := range pieces {
-		p.accuse()
+		if !excused(p.req) {
+			p.accuse()
+		}
 	}
 	for _, l := range r.lanes {
 		for id := range l.All() {
@@ -244,7 +246,7 @@ func (m *Model) loseSequences(now time.Time, r *Replica, pieces []piece, why err
 		}
 		m.queue.Vacate(l.Lane)
 	}
-	m.losePrompts(now, r, why, len(pieces) > 0)
+	m.losePrompts(now, r, why, len(pieces) > 0, excused)
 	if r.tenancy = (tenancy{}); len(pieces) > 0 {
 		r.failures++
 	}
