@@ -12,6 +12,7 @@ import (
 	"os"
 	"strings"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -107,4 +108,19 @@ func TestPlacementWithoutPermissionNomadOrAScheduler(t *testing.T) {
 	cluster.Wait(t, "the dead sidecar's report to expire", reports(0))
 	waitReplicas(t, c, "m", 0)
 	waitExplained(t, placing, "m", "demand calls for 0.")
+}
+
+// Nomad takes a failed allocation for the one that its job wants, unless the job changes.
+func TestAFailedReplicaStartsAgainInTheSamePlace(t *testing.T) {
+	t.Parallel()
+	c := cluster.Start(t, cluster.Options{NoDevice: true})
+	s := c.StartScheduler(t)
+	c.RunJob(t, newManagedJob(t, c, "m", "caravan_min_replicas = 1", "caravan_max_replicas = 1").String())
+	s.WaitReady(t, "m")
+	first := waitReplicas(t, c, "m", 1)[0]
+	if err := syscall.Kill(processesOf(t, c, "supervisor")[0], syscall.SIGKILL); err != nil {
+		t.Fatal(err)
+	}
+	waitReplicas(t, c, "m", 1, first)
+	mustEcho(t, s, "m", 1)
 }

@@ -35,6 +35,9 @@ type Record struct {
 	Digest      string `json:"digest"`
 	// Distinct is the template's distinct_hosts and distinct_property, which the job lacks.
 	Distinct []*nomad.Constraint `json:"distinct,omitempty"`
+	// Follows is the modify index of the job that had this ID before, and makes each start differ from the
+	// last. Nomad would else let a failed allocation stand for the new one, even after a stop.
+	Follows uint64 `json:"follows,omitempty"`
 }
 
 // Replica is a job that a scheduler has made from a template.
@@ -100,7 +103,7 @@ func (t *Template) eachPin(p Pin, visit func(list *[]*nomad.Constraint, pin noma
 
 // Job returns the job of one replica. Nomad neither reschedules it nor makes a
 // deployment for it, since only a scheduler can give it another place.
-func (t *Template) Job(index int, p Pin) *nomad.Job {
+func (t *Template) Job(index int, p Pin, follows uint64) *nomad.Job {
 	pinned := Template{job: clone(t.job)}
 	pinned.eachPin(p, func(list *[]*nomad.Constraint, pin nomad.Constraint) { *list = append(*list, &pin) })
 
@@ -108,7 +111,7 @@ func (t *Template) Job(index int, p Pin) *nomad.Job {
 	job.ID, job.Name = &id, &id
 	job.Meta = map[string]string{recordKey: string(encode(Record{
 		Format: recordFormat, Template: t.Key, Index: index, Pin: p, Version: t.Version, ModifyIndex: t.Index, Digest: t.Digest,
-		Distinct: pinned.takeDistinct(),
+		Distinct: pinned.takeDistinct(), Follows: follows,
 	}))}
 	maps.Copy(job.Meta, t.job.Meta)
 	group.Count = new(1)

@@ -101,7 +101,7 @@ func TestEveryTaskIsPinnedAndAReplicaCanBePinnedAgain(t *testing.T) {
 			g.Tasks[0].Resources.Devices[0].Name = device
 			g.Tasks = append(g.Tasks, &nomad.Task{Name: "u", Resources: &nomad.Resources{Devices: []*nomad.RequestedDevice{{Name: device}, {Name: "xilinx/fpga"}}}})
 		}))[0]
-		job, got := from.Job(2, Pin{NodeID: "n", Cards: c.cards}), ""
+		job, got := from.Job(2, Pin{NodeID: "n", Cards: c.cards}, 7), ""
 		for _, task := range job.TaskGroups[0].Tasks {
 			for _, d := range task.Resources.Devices {
 				for _, pin := range d.Constraints {
@@ -113,7 +113,7 @@ func TestEveryTaskIsPinnedAndAReplicaCanBePinnedAgain(t *testing.T) {
 			t.Errorf("%s: got %s with %q, want %q", device, *job.ID, got, c.want)
 		}
 		elsewhere := Pin{NodeID: "o", Cards: strings.Split(strings.ToLower(strings.Join(c.cards, ",")), ",")}
-		if diff := cmp.Diff(from.Job(0, elsewhere), ReadReplica(job).From.Job(0, elsewhere)); diff != "" {
+		if diff := cmp.Diff(from.Job(0, elsewhere, 0), ReadReplica(job).From.Job(0, elsewhere, 0)); diff != "" {
 			t.Errorf("%s: %s", device, diff)
 		}
 	}
@@ -214,7 +214,7 @@ func TestAffinitiesSpreadsAndDistinctPropertiesSeeTheOtherReplicas(t *testing.T)
 
 func TestOnlyTheSchedulerKeepsReplicasApart(t *testing.T) {
 	for _, c := range []*nomad.Constraint{nomad.NewConstraint("", "distinct_hosts", "true"), nomad.NewConstraint("${meta.rack}", "distinct_property", "")} {
-		job := Find(sample(func(_ *nomad.Job, g *nomad.TaskGroup) { g.Constrain(c) }))[0].Job(0, Pin{NodeID: "a"})
+		job := Find(sample(func(_ *nomad.Job, g *nomad.TaskGroup) { g.Constrain(c) }))[0].Job(0, Pin{NodeID: "a"}, 0)
 		if got := len(job.Constraints) + len(job.TaskGroups[0].Constraints); got != 1 {
 			t.Errorf("%s: got %d constraints, want only the pin, or Nomad refuses a canary on the same node", c.Operand, got)
 		}
