@@ -121,10 +121,14 @@ func (l *ledger) unfit(pin template.Pin) string {
 	if why := closed(node); why != "" {
 		return fmt.Sprintf("node %s %s", l.nodeName(pin.NodeID), why)
 	}
-	// A card that is not listed at all may only be waiting for its plugin to restart.
-	for _, c := range cardsOn(node) {
-		if c.fault != "" && slices.Contains(pin.Cards, c.uuid) {
-			return fmt.Sprintf("card %s is %s", c.uuid, c.fault)
+	cards := cardsOn(node)
+	for _, uuid := range pin.Cards {
+		switch i := slices.IndexFunc(cards, func(c card) bool { return c.uuid == uuid }); {
+		case len(cards) == 0: // The node may only be waiting for its plugin to restart.
+		case i < 0: // It broke while the plugin was away, and cannot say its UUID.
+			return fmt.Sprintf("card %s is gone", uuid)
+		case cards[i].fault != "":
+			return fmt.Sprintf("card %s is %s", uuid, cards[i].fault)
 		}
 	}
 	return ""

@@ -138,6 +138,7 @@ func TestNothingIsStartedOrStoppedBecauseDiscoveryIsAway(t *testing.T) {
 func TestAReplicaLeavesAPlaceThatHasGoneBadOnceAnotherIsReady(t *testing.T) {
 	for name, spoil := range map[string]func(*nomad.Node){
 		"card a0 is unhealthy": func(n *nomad.Node) { n.NodeResources.Devices[0].Instances[0].Healthy = false },
+		"card a0 is gone":      func(n *nomad.Node) { n.NodeResources.Devices[0].Instances[0] = &nomad.NodeDevice{ID: "unidentified-0"} },
 		"node a is draining":   func(n *nomad.Node) { n.DrainStrategy = &nomad.DrainStrategy{} },
 		"node a is ineligible": func(n *nomad.Node) { n.SchedulingEligibility = nomad.NodeSchedulingIneligible },
 		"node a is down":       func(n *nomad.Node) { n.Status = nomad.NodeStatusDown },
