@@ -61,9 +61,14 @@ func (r *run) mustCount() census {
 
 func (r *run) awaitNoLeak(when string, before census) error {
 	defer r.logf("looked for leaks %s", when)
+	var last string
 	return r.await("nothing to have leaked "+when, func() error {
 		c, err := r.count()
-		return errors.Join(err, c.leaks(before))
+		if err = errors.Join(err, c.leaks(before)); err != nil && err.Error() != last {
+			last = err.Error()
+			r.logf("not yet gone: %.200s", strings.ReplaceAll(last, "\n", "; "))
+		}
+		return err
 	})
 }
 

@@ -6,7 +6,9 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"net/http"
 	"os"
+	"path/filepath"
 	"slices"
 	"sync"
 	"testing"
@@ -74,8 +76,28 @@ type run struct {
 func newRun(t *testing.T) *run {
 	r := &run{t: t, began: time.Now(), site: newSite(t)}
 	r.ctx, r.fail = context.WithCancelCause(t.Context())
+	t.Cleanup(r.keepState)
 	r.models = r.newModels()
 	return r
+}
+
+// keepState leaves what Nomad and the schedulers know beside the logs of a run that has failed.
+func (r *run) keepState() {
+	if !r.t.Failed() {
+		return
+	}
+	urls := map[string]string{}
+	for _, list := range []string{"allocations", "evaluations", "deployments", "services"} {
+		urls[list] = r.nomad.Address() + "/v1/" + list
+	}
+	for _, s := range r.schedulers {
+		urls[s.name] = s.url + "/api/v1/status"
+	}
+	for name, url := range urls {
+		if body, err := call(context.Background(), control, http.MethodGet, url); err == nil { // It may be down.
+			check(r.t, os.WriteFile(filepath.Join(os.Getenv(isolated), name+".json"), body, 0o644))
+		}
+	}
 }
 
 func (r *run) must(err error) {
