@@ -7,7 +7,7 @@ variable "version" {
 }
 
 variable "bind" {
-  description = "The IP address to listen on."
+  description = "The IP address to listen on; one of IPv6 goes in brackets."
   type        = string
   default     = "0.0.0.0"
 }
@@ -92,15 +92,14 @@ job "caravan" {
         NOMAD_ADDR = "unix://${NOMAD_SECRETS_DIR}/api.sock"
       }
 
-      # A scheduler reads keys and certificates again by itself. A restart from
-      # here would stop every scheduler at once.
+      # A scheduler reads keys and certificates again by itself. A restart from here,
+      # or an error for an item that is missing, would stop every scheduler at once.
       dynamic "template" {
         for_each = concat(["keys", "signing_key"], var.tls ? ["tls_cert", "tls_key"] : [])
         content {
-          destination          = "secrets/${template.value}"
-          data                 = "{{ with nomadVar \"nomad/jobs/caravan\" }}{{ .${template.value} }}{{ end }}"
-          error_on_missing_key = true
-          change_mode          = "noop"
+          destination = "secrets/${template.value}"
+          data        = "{{ with nomadVar \"nomad/jobs/caravan\" }}{{ index . \"${template.value}\" }}{{ end }}"
+          change_mode = "noop"
         }
       }
 

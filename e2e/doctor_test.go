@@ -39,7 +39,7 @@ func theDoctorGivesTheFixForEachFailure(t *testing.T, c *cluster.Cluster, _ *clu
 	doctor := func(env ...string) *exec.Cmd {
 		cmd := c.Caravan(t, "doctor", "--config", a.config)
 		cmd.Env = append(cmd.Env, env...)
-		return cmd
+		return withNomad(t, cmd)
 	}
 	route, place := cluster.Policy(t, "nomad-route"), cluster.Policy(t, "nomad-place")
 
@@ -55,14 +55,17 @@ func theDoctorGivesTheFixForEachFailure(t *testing.T, c *cluster.Cluster, _ *clu
 	}
 
 	configure("cuda_library = %q\ncompiler = %[1]q\nonnxruntime_library = %[1]q\nallow_paths = [\"/no/such\"]", "/bin/false")
+	a.write(t, "stray.hcl", "scheduler_keys = []")
 	cards.Update(func(m *nvmltest.Machine) { m.Fail = nvmltest.Failures{"nvmlInit": nvml.ErrDriverMismatch} })
 	if err := os.Rename(filepath.Join(a.plugins, cluster.DevicePlugin), filepath.Join(a.plugins, "nomad-device-nvidia")); err != nil {
 		t.Fatal(err)
 	}
 	wantLines(t, cluster.Failure(t, doctor("NOMAD_TOKEN="+c.NomadToken(t, `agent { policy = "read" }`), "CONSUL_HTTP_TOKEN=")),
 		`FAIL +plugins .*the same cards`, `FAIL +plugins .*device-caravan: no such file.*\n +Fix: run .caravan install`, `FAIL +NVML .*\n +Fix: .*reboot`,
-		`FAIL +CUDA`, `FAIL +compiler`, `FAIL +ONNX Runtime`, `FAIL +allow_paths`, `FAIL +Consul .*service_prefix .* and node_prefix`,
+		`FAIL +agent config .*stray.hcl: unexpected keys`, `FAIL +CUDA`, `FAIL +compiler`, `FAIL +ONNX Runtime`, `FAIL +allow_paths`, `FAIL +Consul .*service_prefix .* and node_prefix`,
 		`FAIL +permissions .*read-job .*list-jobs .*node .*read on the Variables .*caravan/demand/.*caravan/schedulers/`)
+
+	wantLines(t, cluster.Failure(t, c.Caravan(t, "doctor", "--config", "/no/such")), `FAIL +agent config .*\n +Fix: give --config`)
 
 	configure("allow_root = 7")
 	nobody := agent.Loopback(c.FreePort(t))

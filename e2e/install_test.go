@@ -35,7 +35,13 @@ func (a agentFolder) write(t *testing.T, name, text string) {
 }
 
 func (a agentFolder) install(t *testing.T) *exec.Cmd {
-	return exec.CommandContext(t.Context(), cluster.Binary(t), "install", "--config", a.config)
+	return withNomad(t, exec.CommandContext(t.Context(), cluster.Binary(t), "install", "--config", a.config))
+}
+
+// withNomad puts it on a command's PATH.
+func withNomad(t *testing.T, cmd *exec.Cmd) *exec.Cmd {
+	cmd.Env = append(cmd.Environ(), "PATH="+filepath.Dir(testenv.Tool(t, "bin/nomad"))+":"+os.Getenv("PATH"))
+	return cmd
 }
 
 func TestInstallPrintsOnlyWhatTheAgentLacks(t *testing.T) {
@@ -59,6 +65,19 @@ func TestInstallPrintsOnlyWhatTheAgentLacks(t *testing.T) {
 	}
 }
 
+func TestInstallPrintsNoSecondPluginDir(t *testing.T) {
+	t.Parallel()
+	a := newAgentFolder(t)
+	a.write(t, "old.hcl", `plugin_dir = "/no/such"`)
+	cmd := a.install(t)
+	cmd.Args = append(cmd.Args, "--plugin-dir", a.plugins)
+	out, err := cmd.CombinedOutput()
+	if err != nil || strings.Contains(string(out), "plugin_dir =") {
+		t.Errorf("got %v:\n%s", err, out)
+	}
+	wantLines(t, string(out), `Change plugin_dir in .*old.hcl`)
+}
+
 func TestInstallWritesNothingForAnAgentThatWouldNotStart(t *testing.T) {
 	t.Parallel()
 	const driver = "plugin \"nomad-driver-caravan\" {\n"
@@ -66,7 +85,12 @@ func TestInstallWritesNothingForAnAgentThatWouldNotStart(t *testing.T) {
 		driver + "config {\n\nallow_path = []\n}\n}":                                    `caravan.hcl:4: plugin "nomad-driver-caravan": allow_path: unknown key`,
 		driver + "config {\nallow_paths = [\"models\"]\n}\n}":                           "caravan.hcl:3: ",
 		driver + "config {\nscheduler_keys = [\"abc\"]\n}\n}":                           "scheduler_keys[0]",
-		driver + "allow_paths = []\n}":                                                  "line 2: plugin \"nomad-driver-caravan\": allow_paths belongs inside a config block",
+		driver + "allow_paths = []\n}":                                                  "caravan.hcl:2: plugin \"nomad-driver-caravan\": allow_paths belongs inside a config block",
+		driver + "config {\nallow_root = 1\n}\n}":                                       "want true or false",
+		driver + "config {\nallow_paths = [\"/srv/${node.class}\"]\n}\n}":               "caravan.hcl:3: plugin \"nomad-driver-caravan\": allow_paths: got ${",
+		"client {\n" + driver + "}\n}":                                                  "caravan.hcl: client unexpected keys",
+		"scheduler_keys = []":                                                           "caravan.hcl: unexpected keys scheduler_keys",
+		`plugin_dir = "plugins"`:                                                        "to be absolute",
 		driver + "config {\n":                                                           "caravan.hcl: At 3:",
 		"plugin \"nomad-device-caravan\" {\nconfig {\nfingerprint_period = \"1\"\n}\n}": "caravan.hcl:3: ",
 	} {

@@ -28,7 +28,6 @@ func TestAnAgentWouldStartWithTheManualsConfigs(t *testing.T) {
 	manual.Each(t, manual.AgentConfig, func(t *testing.T, hcl string) {
 		a := newAgentFolder(t)
 		a.write(t, "page.hcl", hcl)
-		cluster.Output(t, exec.CommandContext(t.Context(), testenv.Tool(t, "bin/nomad"), "config", "validate", a.config))
 		install := a.install(t)
 		install.Args = append(install.Args, "--plugin-dir", a.plugins)
 		cluster.Output(t, install)

@@ -27,13 +27,12 @@ func TestTheSystemServiceWorksByItsOwnIdentity(t *testing.T) {
 	if err := os.WriteFile(keys, []byte(cluster.ReadFile(t, files.APIKeys)), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	putSecrets := func(token string) {
-		cluster.Output(t, c.Nomad(t, "var", "put", "-force", "nomad/jobs/caravan", "keys=@"+keys, "signing_key=@"+files.SigningKey,
-			"tls_cert=@"+files.Cert, "tls_key=@"+files.Key,
-			"consul_token="+token, "consul_cacert=@"+files.CA, "consul_client_cert=@"+files.Cert, "consul_client_key=@"+files.Key))
+	putKeys := func(items ...string) {
+		cluster.Output(t, c.Nomad(t, append([]string{"var", "put", "-force", "nomad/jobs/caravan", "keys=@" + keys}, items...)...))
 	}
-	token := c.ConsulToken(t, cluster.Policy(t, "consul"))
-	putSecrets(token)
+	putKeys("signing_key=@"+files.SigningKey, "tls_cert=@"+files.Cert, "tls_key=@"+files.Key,
+		"consul_token="+c.ConsulToken(t, cluster.Policy(t, "consul")),
+		"consul_cacert=@"+files.CA, "consul_client_cert=@"+files.Cert, "consul_client_key=@"+files.Key)
 	for _, policy := range []string{"route", "place"} {
 		cluster.Output(t, c.Nomad(t, "acl", "policy", "apply", "-namespace", "default", "-job", "caravan",
 			"caravan-"+policy, testenv.Path(t, "deploy", "policies", "nomad-"+policy+".hcl")))
@@ -71,7 +70,7 @@ func TestTheSystemServiceWorksByItsOwnIdentity(t *testing.T) {
 	if got := status("listed"); got != http.StatusUnauthorized {
 		t.Errorf("a key that has not been added got %d", got)
 	}
-	putSecrets(token)
+	putKeys() // To forget the other items must stop no scheduler.
 	cluster.Wait(t, "the new key to work", func() error { return cluster.Want(status("listed"), http.StatusOK) })
 	if other, urgent := status("managed"), status("listed", "Caravan-Priority", "high"); other != http.StatusForbidden || urgent != http.StatusForbidden {
 		t.Errorf("got %d for another model, and %d for a higher priority", other, urgent)

@@ -82,10 +82,11 @@ func loadConfig(path string, custom ...pipeline.Definition) (config, error) {
 		return c, nil
 	}
 	var pipelines hcl.Blocks
-	err := decodeFile(path, keys{
+	body, err := decodeFile(path, keys{
 		"listen": &c.Listen, "namespace": &c.Namespace, "log_level": &c.LogLevel, "drain_timeout": &c.DrainTimeout,
-		"keys_file": &c.KeysFile, "allow_anonymous": &c.AllowAnonymous, "tls": keys{"cert_file": &c.TLS.CertFile, "key_file": &c.TLS.KeyFile},
-		"signing_key_file": &c.SigningKeyFile, "encrypt_frames": &c.EncryptFrames,
+		"keys_file": secretPath{&c.KeysFile}, "allow_anonymous": &c.AllowAnonymous,
+		"tls":              keys{"cert_file": secretPath{&c.TLS.CertFile}, "key_file": secretPath{&c.TLS.KeyFile}},
+		"signing_key_file": secretPath{&c.SigningKeyFile}, "encrypt_frames": &c.EncryptFrames,
 		"queue": keys{
 			"max_requests": &c.Queue.MaxRequests, "max_bytes": &c.Queue.MaxBytes, "aging": &c.Queue.Aging, "replica_wait": &c.Queue.ReplicaWait,
 		},
@@ -118,7 +119,7 @@ func loadConfig(path string, custom ...pipeline.Definition) (config, error) {
 			return c, nil
 		}
 	}
-	return c, fmt.Errorf("%s: %w", path, err)
+	return c, locate(body, err)
 }
 
 func (c config) limits() model.Limits {

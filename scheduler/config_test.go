@@ -1,6 +1,7 @@
 package scheduler
 
 import (
+	"crypto/ed25519"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -9,7 +10,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/internal/testenv"
+	"github.com/nomad-caravan/caravan/scheduler/internal/access"
 )
 
 func loadText(t *testing.T, text string) (config, error) {
@@ -50,23 +53,36 @@ func TestAConfigIsTheSameHoweverItIsSaved(t *testing.T) {
 
 func TestAMistakeInAConfigIsNamed(t *testing.T) {
 	for text, want := range map[string][]string{
-		"\nlisen = \"a:1\"":                 {"scheduler.hcl:2", `Did you mean "listen"?`},
-		`listen = "8700"`:                   {"scheduler.hcl:1", "listen: ", "a host and port"},
-		`log_level = "loud"`:                {"log_level: ", "debug info warn error"},
-		`namespace = "*"`:                   {"namespace: ", "one Nomad namespace"},
-		"queue {\n aging = 5\n}":            {"scheduler.hcl:2", "aging: ", "with its unit"},
-		`queue { max_requests = 0 }`:        {"max_requests: ", "1 or more"},
-		`queue { max_bytes = "1,5 MiB" }`:   {"max_bytes: ", "a size such as"},
-		`queue { max_bytes = "2GiB" }`:      {"queue.max_bytes: ", "at most 1.0 GiB"},
-		`requests { max_bytes = "1GiB" }`:   {"at most max_reading_bytes"},
-		`requests { timeout = "0s" }`:       {"timeout: ", "above zero"},
-		`nomad { enabled = "perhaps" }`:     {"scheduler.hcl:1", "bool"},
-		"consul {}\nconsul {}":              {"scheduler.hcl:2", "a second consul block"},
-		"queue {\n max_requests = 1\n":      {"scheduler.hcl:1", "Unclosed"},
-		"queue = {\n max_requests = 1\n}\n": {"scheduler.hcl:1", "block"},
+		"\nlisen = \"a:1\"":                         {"scheduler.hcl:2", `Did you mean "listen"?`},
+		`listen = "8700"`:                           {"scheduler.hcl:1", "listen: ", "a host and port"},
+		`log_level = "loud"`:                        {"log_level: ", "debug info warn error"},
+		`namespace = "*"`:                           {"scheduler.hcl:1", "namespace: ", "one Nomad namespace"},
+		"queue {\n aging = 5\n}":                    {"scheduler.hcl:2", "aging: ", "with its unit"},
+		`queue { max_requests = 0 }`:                {"max_requests: ", "1 or more"},
+		`queue { max_bytes = "1,5 MiB" }`:           {"max_bytes: ", "a size such as"},
+		"queue {\n max_bytes = \"2GiB\"\n}":         {"scheduler.hcl:2", "queue.max_bytes: ", "at most 1.0 GiB"},
+		`requests { max_bytes = "1GiB" }`:           {"at most max_reading_bytes"},
+		"\nmqtt { topic = \"t\" }":                  {"scheduler.hcl:2", "mqtt.broker: "},
+		"\ntls { key_file = \"k\" }":                {"scheduler.hcl:2", "want both"},
+		"keys_file = \"k\"\nallow_anonymous = true": {"scheduler.hcl:2", "got both"},
+		`requests { timeout = "0s" }`:               {"timeout: ", "above zero"},
+		`nomad { enabled = "perhaps" }`:             {"scheduler.hcl:1", "bool"},
+		"consul {}\nconsul {}":                      {"scheduler.hcl:2", "a second consul block"},
+		"queue {\n max_requests = 1\n":              {"scheduler.hcl:1", "Unclosed"},
+		"queue = {\n max_requests = 1\n}\n":         {"scheduler.hcl:1", "block"},
 	} {
 		_, err := loadText(t, text)
 		wantText(t, fmt.Sprint(err), want...)
+	}
+}
+
+func TestASecretInPlaceOfItsPathIsNotQuoted(t *testing.T) {
+	const pem = "-----BEGIN EC PRIVATE KEY----- MHcCAQEE -----END EC PRIVATE KEY-----"
+	bareKey := strings.Split(string(replica.FormatSigningKey(ed25519.NewKeyFromSeed(make([]byte, ed25519.SeedSize)))), "\n")[1]
+	for format, secret := range map[string]string{"keys_file = %q": access.NewSecret(), "tls { key_file = %q }": pem, "signing_key_file = %q": bareKey} {
+		_, err := loadText(t, fmt.Sprintf(format, secret))
+		wantText(t, fmt.Sprint(err), "scheduler.hcl:1", "want its path")
+		wantNone(t, "the error", fmt.Sprint(err), secret)
 	}
 }
 

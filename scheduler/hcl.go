@@ -26,22 +26,37 @@ type repeated struct {
 	into   *hcl.Blocks
 }
 
-func decodeFile(path string, into keys) error {
+func decodeFile(path string, into keys) (*hclsyntax.Body, error) {
 	text, err := os.ReadFile(path)
 	if err != nil {
-		return fmt.Errorf("read the config: %w", err)
+		return nil, fmt.Errorf("read the config: %w", err)
 	}
 	return decodeText(text, path, into)
 }
 
-func decodeText(text []byte, path string, into keys) error {
+func decodeText(text []byte, path string, into keys) (*hclsyntax.Body, error) {
 	// HCL ends no line at a lone CR, so a first comment would hide the whole file.
 	text = regexp.MustCompile("\r\n?").ReplaceAll(text, []byte("\n"))
 	file, diagnostics := hclsyntax.ParseConfig(text, path, hcl.InitialPos)
 	if diagnostics.HasErrors() {
-		return diagnostics[0]
+		return nil, diagnostics[0]
 	}
-	return into.decode(file.Body)
+	return file.Body.(*hclsyntax.Body), into.decode(file.Body)
+}
+
+// locate adds its place to an error that starts with a key, as in "queue.max_bytes: ".
+// For a key that was left out, that is the place of its block.
+func locate(body *hclsyntax.Body, err error) error {
+	place := body.SrcRange.Filename
+	key, _, _ := strings.Cut(err.Error(), ":")
+	for name := range strings.SplitSeq(key, ".") {
+		if a := body.Attributes[name]; a != nil {
+			place = a.SrcRange.String()
+		} else if i := slices.IndexFunc(body.Blocks, func(b *hclsyntax.Block) bool { return b.Type == name }); i >= 0 {
+			place, body = body.Blocks[i].DefRange().String(), body.Blocks[i].Body
+		}
+	}
+	return fmt.Errorf("%s: %w", place, err)
 }
 
 func (k keys) decode(body hcl.Body) error {

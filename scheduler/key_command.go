@@ -108,6 +108,8 @@ func appendKey(path string, block []byte) error {
 	if err != nil {
 		return err
 	}
-	_, err = file.Write(block)
+	if _, err = file.Write(block); err != nil { // On a full disk, half a block would spoil the file.
+		err = errors.Join(err, file.Truncate(int64(len(text))))
+	}
 	return errors.Join(err, file.Close())
 }

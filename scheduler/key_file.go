@@ -28,7 +28,7 @@ func parseKeys(text []byte, path, namespace string) (access.Keys, error) {
 		return nil, fmt.Errorf("%s:%d: got a key itself, want only its hash; make another with `caravan key new`", path, 1+bytes.Count(text[:at[0]], []byte("\n")))
 	}
 	var blocks hcl.Blocks
-	if err := decodeText(text, path, keys{"version": keysFormat{}, "key": repeated{[]string{"name"}, &blocks}}); err != nil {
+	if _, err := decodeText(text, path, keys{"version": keysFormat{}, "key": repeated{[]string{"name"}, &blocks}}); err != nil {
 		return nil, err
 	}
 	all, lines := access.Keys{}, map[string]int{}

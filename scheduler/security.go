@@ -18,6 +18,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
+	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/scheduler/internal/access"
 	"github.com/nomad-caravan/caravan/scheduler/internal/gateway"
 	"github.com/nomad-caravan/caravan/scheduler/internal/reload"
@@ -36,10 +37,23 @@ type security struct {
 func (s security) validate() error {
 	switch {
 	case s.KeysFile != "" && s.AllowAnonymous:
-		return errors.New("got both keys_file and allow_anonymous, want one: with keys, every caller needs one")
+		return errors.New("allow_anonymous: got both this and keys_file, want one: with keys, every caller needs one")
 	case (s.TLS.CertFile == "") != (s.TLS.KeyFile == ""):
 		return errors.New("tls: want both cert_file and key_file")
 	}
+	return nil
+}
+
+// secretPath is a file's path. It refuses what belongs in such a file, which the
+// failure to open it would quote in the log.
+type secretPath struct{ into *string }
+
+func (p secretPath) UnmarshalText(text []byte) error {
+	_, notKey := replica.ParseSigningKey(string(text))
+	if notKey == nil || access.SecretPattern.Match(text) || bytes.Contains(text, []byte("-----BEGIN")) || bytes.ContainsRune(text, '\n') {
+		return errors.New("got what belongs in the file, want its path")
+	}
+	*p.into = string(text)
 	return nil
 }
 

@@ -28,9 +28,6 @@ func (s signing) newIssuer() (*replica.Issuer, []reload.File, error) {
 	if err != nil || !signs {
 		return issuer, nil, err
 	}
-	if _, err := replica.ParseSigningKey(s.SigningKeyFile); err == nil { // An error about such a path would show it.
-		return nil, nil, errors.New("signing_key_file: got the key itself, want the path of its file")
-	}
 	return issuer, []reload.File{{Name: "signing_key", Paths: []string{s.SigningKeyFile}, Load: func(texts [][]byte) error {
 		key, err := replica.ParseSigningKey(string(texts[0]))
 		if err != nil {

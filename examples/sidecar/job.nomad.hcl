@@ -1,7 +1,7 @@
 variable "caravan" {
-  description = "The path of the caravan binary on the clients."
+  description = "The binary on the clients. The exec driver finds it in /usr/local/bin or /usr/bin."
   type        = string
-  default     = "/usr/local/bin/caravan"
+  default     = "caravan"
 }
 
 variable "driver" {

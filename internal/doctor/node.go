@@ -3,7 +3,9 @@ package doctor
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
@@ -22,6 +24,9 @@ func examineNode(ctx context.Context, paths nomadconfig.Paths, plugins []checkup
 	const subject = "agent config"
 	agent, err := paths.Read()
 	switch {
+	case errors.Is(err, fs.ErrNotExist), errors.Is(err, fs.ErrPermission):
+		r.Fail(subject, err.Error(), "give --config what the agent's -config names, and run this as the agent's user")
+		return agent
 	case err != nil:
 		r.Fail(subject, err.Error(), mendConfig)
 		return agent
@@ -30,7 +35,11 @@ func examineNode(ctx context.Context, paths nomadconfig.Paths, plugins []checkup
 	case len(agent.Files) == 0:
 		r.Warn(subject, "found none, so this machine is checked with the plugins' defaults", "on a node, name the agent's config with --config")
 	default:
-		r.OK(subject, "read %s", strings.Join(agent.Files, ", "))
+		if err := agent.Validate(ctx); err != nil {
+			r.Fail(subject, err.Error(), mendConfig)
+		} else {
+			r.OK(subject, "read %s", strings.Join(agent.Files, ", "))
+		}
 		examinePlugins(agent, plugins, r)
 	}
 	for _, p := range plugins {

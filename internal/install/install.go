@@ -29,7 +29,8 @@ func Commands(plugins ...checkup.Plugin) []*cobra.Command {
 		Short: "Write Caravan's two plugins into a Nomad agent's plugin folder",
 		Long: `Check a Nomad agent's config, write Caravan's two plugins into its plugin folder,
 and print the config that it still lacks. It is safe to run again, and while Nomad
-and its tasks are running. It writes nothing if the agent would not start.`,
+and its tasks are running. It writes nothing if the config has a mistake: Caravan
+checks its own blocks, and nomad, if it is on PATH, the rest.`,
 		Example: "  sudo caravan install | sudo tee -a /etc/nomad.d/caravan.hcl",
 		Args:    cobra.NoArgs,
 		RunE:    func(cmd *cobra.Command, _ []string) error { return i.run(cmd) },
@@ -54,7 +55,7 @@ func (i *installer) run(cmd *cobra.Command) error {
 	if dir, err = filepath.Abs(dir); err != nil {
 		return err
 	}
-	errs := []error{CheckFolder(dir)}
+	errs := []error{CheckFolder(dir), agent.Validate(cmd.Context())}
 	for _, p := range i.plugins {
 		errs = append(errs, p.Validate(agent))
 	}
@@ -70,8 +71,14 @@ func (i *installer) run(cmd *cobra.Command) error {
 		cmd.PrintErrf("The agent loads its plugins from %s, and has only one such folder. Move any others that are there.\n", loaded)
 	}
 	lacking := i.lacking(agent, dir)
+	// A second plugin_dir, in a file that sorts earlier, would have no effect.
+	if agent.PluginDirFile != "" && !sameFile(agent.PluginDir(), dir) {
+		cmd.PrintErrf("Change plugin_dir in %s to %q.\n", agent.PluginDirFile, dir)
+	} else if lacking == "" {
+		cmd.PrintErrln("The agent's config for them is good.")
+	}
 	if lacking == "" {
-		cmd.PrintErrln("The agent's config for them is good. Restart the agent; its tasks keep running.")
+		cmd.PrintErrln("Restart the agent; its tasks keep running.")
 		return nil
 	}
 	cmd.PrintErrln("Add this to the agent's config, then restart the agent:")
@@ -99,7 +106,7 @@ func (i *installer) write(dir string) error {
 // lacking starts each item on a new line, since the file that it is added to may not end in one.
 func (i *installer) lacking(agent nomadconfig.Agent, dir string) string {
 	var text strings.Builder
-	if !sameFile(agent.PluginDir(), dir) {
+	if agent.PluginDirFile == "" && !sameFile(agent.PluginDir(), dir) {
 		fmt.Fprintf(&text, "\nplugin_dir = %q\n", dir)
 	}
 	for _, p := range i.plugins {

@@ -26,12 +26,28 @@ var firstKey = regexp.MustCompile(`^\w+`)
 func Decode[C any](b Block, check func(C) error) (C, error) {
 	config, err := nomadplugin.DecodeTree[C](b.config)
 	if err == nil {
+		err = b.checkVariables()
+	}
+	if err == nil {
 		err = check(config)
 	}
 	if err != nil {
 		return config, fmt.Errorf("%s: plugin %q: %w", b.locate(firstKey.FindString(err.Error())), b.label, err)
 	}
 	return config, nil
+}
+
+// variable is a "${" that no "$" escapes.
+var variable = regexp.MustCompile(`(^|[^$])\$\{`)
+
+// checkVariables is needed since Nomad evaluates a plugin's config, with none defined.
+func (b Block) checkVariables() error {
+	for key, value := range b.config {
+		if variable.MatchString(fmt.Sprint(value)) {
+			return fmt.Errorf("%s: got ${...}, but an agent's config has no variables", key)
+		}
+	}
+	return nil
 }
 
 // locate gives no line in a JSON file, whose parser keeps none.
@@ -46,7 +62,8 @@ func (b Block) locate(key string) string {
 	return place
 }
 
-// checkOuterKeys finds a key that has strayed from the config block, for which the agent would not start.
+// checkOuterKeys finds a key that has strayed from the config block. The agent would
+// not start for it, or in JSON would ignore it.
 func (b Block) checkOuterKeys() error {
 	for _, item := range b.source.Items {
 		body, ok := item.Val.(*ast.ObjectType)
@@ -55,7 +72,7 @@ func (b Block) checkOuterKeys() error {
 		}
 		for _, inner := range body.List.Items {
 			if key := inner.Keys[0].Token.Value(); key != "config" && key != "args" {
-				return fmt.Errorf("line %d: plugin %q: %v belongs inside a config block", inner.Pos().Line, b.label, key)
+				return fmt.Errorf("%s: plugin %q: %v belongs inside a config block", b.locate(fmt.Sprint(key)), b.label, key)
 			}
 		}
 	}

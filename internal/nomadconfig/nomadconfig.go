@@ -3,11 +3,14 @@ package nomadconfig
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
+	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -31,6 +34,8 @@ const (
 type Agent struct {
 	Files   []string
 	DataDir string
+	// PluginDirFile is the one whose plugin_dir is in force, if any has one.
+	PluginDirFile string
 	// Plugins is by label.
 	Plugins map[string]Block
 	// Unread is why the default folder, which nobody asked for, could not be read.
@@ -46,6 +51,24 @@ func (a Agent) PluginDir() string {
 	}
 	return a.pluginDir
 }
+
+// Validate has Nomad judge the files, if it is on PATH. It does not look inside a plugin's config.
+func (a Agent) Validate(ctx context.Context) error {
+	nomad, err := exec.LookPath("nomad")
+	if err != nil || len(a.Files) == 0 {
+		return nil
+	}
+	cmd := exec.CommandContext(ctx, nomad, slices.Concat([]string{"config", "validate", "/dev/stdin"}, a.Files)...)
+	// The agent may get these from its flags.
+	cmd.Stdin = strings.NewReader(`data_dir = "/data"` + "\nclient { enabled = true }")
+	if out, err := cmd.CombinedOutput(); err != nil {
+		said := strings.Join(strings.Fields(warnings.ReplaceAllString(string(out), "")), " ")
+		return fmt.Errorf("%s refuses the config: %s", nomad, cmp.Or(said, err.Error()))
+	}
+	return nil
+}
+
+var warnings = regexp.MustCompile(`(?m)^WARNING:.*`)
 
 // Paths are files and folders, as in the agent's -config flags. None means [DefaultPath].
 type Paths []string
@@ -81,8 +104,11 @@ func read(paths []string) (Agent, error) {
 	}
 	for _, file := range a.Files {
 		if err := a.merge(file); err != nil {
-			return Agent{}, fmt.Errorf("read %s: %w", file, err)
+			return Agent{}, err
 		}
+	}
+	if dir := a.PluginDir(); dir != "" && !filepath.IsAbs(dir) {
+		return Agent{}, fmt.Errorf("the agent's plugin folder is %q, but Nomad wants plugin_dir and data_dir to be absolute", dir)
 	}
 	return a, nil
 }
@@ -106,10 +132,6 @@ func (a *Agent) merge(file string) error {
 	if err != nil {
 		return err
 	}
-	tree, err := hcl.ParseBytes(text)
-	if err != nil {
-		return err
-	}
 	var top struct {
 		DataDir   string `hcl:"data_dir"`
 		PluginDir string `hcl:"plugin_dir"`
@@ -118,10 +140,17 @@ func (a *Agent) merge(file string) error {
 			Config map[string]any `hcl:"config"`
 		} `hcl:"plugin"`
 	}
-	if err := hcl.DecodeObject(&top, tree); err != nil {
-		return err
+	tree, err := hcl.ParseBytes(text)
+	if err == nil {
+		err = hcl.DecodeObject(&top, tree)
 	}
-	a.DataDir, a.pluginDir = cmp.Or(top.DataDir, a.DataDir), cmp.Or(top.PluginDir, a.pluginDir)
+	if err != nil {
+		return fmt.Errorf("read %s: %w", file, err)
+	}
+	a.DataDir = cmp.Or(top.DataDir, a.DataDir)
+	if top.PluginDir != "" {
+		a.pluginDir, a.PluginDirFile = top.PluginDir, file
+	}
 	items, _ := tree.Node.(*ast.ObjectList) // Both of the parsers give one.
 	for _, p := range top.Plugins {
 		// As in Nomad, a later file's config replaces the earlier unless it is empty.

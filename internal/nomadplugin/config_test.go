@@ -92,6 +92,7 @@ func TestDecode(t *testing.T) {
 func TestDecodeNamesTheKeyAndWhatItAccepts(t *testing.T) {
 	for want, in := range map[string]tree{
 		`hook[1].timeout: got "5", want a duration`:   {"hook": []any{tree{"on": "a"}, tree{"on": "b", "timeout": "5"}}},
+		`enabled: got "1", want true or false`:        {"enabled": 1},
 		`hook[0].on: required`:                        {"hook": []any{tree{}}},
 		`shape[0]: got "1.5", want a whole number`:    {"shape": []any{1.5}},
 		`shape[0]: want a number`:                     {"shape": []any{nil}},

@@ -140,7 +140,9 @@ func decodeScalar(dst reflect.Value, text string) error {
 		*p, err = time.ParseDuration(strings.TrimSpace(text))
 	case *bool:
 		want = "true or false"
-		*p, err = strconv.ParseBool(text)
+		if *p = text == "true"; !*p && text != "false" { // Nomad takes neither 1 nor "True".
+			err = strconv.ErrSyntax
+		}
 	default:
 		want, err = decodeKind(dst, text)
 	}
