@@ -13,7 +13,7 @@ import (
 const (
 	// maxTries bounds the slots that one call is given.
 	maxTries = 3
-	// retryPause is how long a call stays off the replica that failed it. By then
+	// retryPause is how long a request stays off the replica that failed it. By then
 	// the replica's connection has ended too, if its worker has.
 	retryPause = 500 * time.Millisecond
 	// leastGaps is how many a stream needs for its pace to say something of its server.

@@ -244,6 +244,29 @@ func TestASuspectWaitsForItsReplicaToEmptyAndKeepsItAlone(t *testing.T) {
 	}
 }
 
+func TestARetryDoesNotWaitForAFrozenReplicasCredit(t *testing.T) {
+	for name, replicas := range map[string]int{"another is ready": 3, "its own is back": 2} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t)
+			for range replicas {
+				w.add(described(8))
+			}
+			lost, frozen, healthy := w.peers[0], w.peers[1], w.peers[2%replicas]
+			frozen.say(replica.Recall{}, replica.Recall{})
+			req := w.row(1)
+			lost.die()
+			if healthy == lost {
+				lost.connect()
+				lost.wantHolds("[]")
+				w.pass(retryPause)
+			}
+			healthy.wantHolds("[[1]]")
+			healthy.answer()
+			w.want(api.Completed, req)
+		})
+	}
+}
+
 func TestDuringARollARequestRunsOnlyWhereItFits(t *testing.T) {
 	w := newWorld(t)
 	old := w.add(described(8, 1))

@@ -60,6 +60,7 @@ type Replica struct {
 	description *replica.Description
 	contract    *replica.Loaded
 	readySince  time.Time
+	lostAt      time.Time
 	// dismissed says that it has crashed or is being hung up on, and that only
 	// the end of its connection is awaited.
 	dismissed bool

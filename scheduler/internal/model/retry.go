@@ -52,7 +52,7 @@ func (m *Model) lose(now time.Time, r *Replica, why error, proven bool) {
 		pieces = append(pieces, f.pieces...)
 	}
 	m.changed = m.changed || r.state != api.Connecting
-	r.state, r.err, r.flights = api.Connecting, why, nil
+	r.state, r.err, r.flights, r.lostAt = api.Connecting, why, nil, now
 	r.rows, r.credits, r.recalls, r.wanted = 0, 0, 0, false
 	r.server.disconnect()
 	excused := r.excuseFor(now, why, proven)
@@ -98,9 +98,10 @@ func (m *Model) routeRetries() {
 			i++
 		case rowsIn(t.pieces) > r.maxRows() || slices.ContainsFunc(t.pieces, func(p piece) bool { return !p.req.canGoTo(r) }):
 			m.retries = slices.Replace(m.retries, i, i+1, t.halves()...)
-		case r.lanesBusy() || t.lostOn != nil && len(r.flights) > 0 || !m.hasCredit(r):
+		case r.lanesBusy() || t.lostOn != nil && len(r.flights) > 0 || r.credits == 0 && r.wanted:
 			r.reserved = true
 			i++
+		case !m.hasCredit(r): // It has now been asked for one, and another replica may have some.
 		default:
 			r.reserved = t.lostOn != nil
 			m.publish(t.pieces[0].req, r)
@@ -116,9 +117,14 @@ func (m *Model) replicaFor(t retry) *Replica {
 	if req.ended || !slices.ContainsFunc(m.replicas, func(r *Replica) bool { return r.state == api.Ready && able(r) }) || !m.rank(req, m.ready) {
 		return nil
 	}
-	r := m.best(m.ready, able, func(r *Replica) bool { return r != t.lostOn })
-	if r == nil && t.lostOn != nil && t.lostOn.state == api.Ready && !t.lostOn.filtered && able(t.lostOn) {
-		return t.lostOn
+	// One that has been asked for a credit comes last: it may be frozen, and never grant any.
+	other := func(r *Replica) bool { return r != t.lostOn }
+	if r := m.best(m.ready, func(r *Replica) bool { return able(r) && !r.wanted }, other); r != nil {
+		return r
+	}
+	r := m.best(m.ready, able, other)
+	if back := t.lostOn; back != nil && back.state == api.Ready && !back.filtered && able(back) && (r == nil || m.reached(back.lostAt.Add(retryPause))) {
+		return back
 	}
 	if r == nil {
 		m.hold(req)
