@@ -16,6 +16,8 @@ const (
 	// firmAfter gives the other schedulers time to hand over a lane that lies idle,
 	// before one of them is made to empty a lane that does not.
 	firmAfter = 100 * time.Millisecond
+	// firmAgain is how long a replica has to meet a firm wish, before another is asked too. It may be frozen.
+	firmAgain = 5 * time.Second
 	// shortestTurn is how long a lane takes in sequences after it has been firmly recalled.
 	shortestTurn = 500 * time.Millisecond
 )
@@ -36,6 +38,7 @@ type tenancy struct {
 	lanes       []*lane
 	prompts     []prompt
 	wants, owes replica.Urgency
+	insisted    time.Time // when wants became firm
 }
 
 // lane is one that a replica has lent.
@@ -182,17 +185,21 @@ func (m *Model) returnLane(r *Replica) {
 }
 
 // wantLanes asks every replica that could run a waiting sequence for another lane.
-// If the sequence would starve, it insists, but with one replica only.
+// If the sequence would starve, it insists, but with one replica at a time.
 func (m *Model) wantLanes(head *Request) {
 	able := func(r *Replica) bool { return head != nil && !r.filtered && head.fits(r) }
 	since(&m.laneless, m.anyGenerator(able) && !m.anyGenerator(func(r *Replica) bool { return able(r) && len(r.lanes) > 0 }), m.now)
-	insist := !m.laneless.IsZero() && m.reached(m.laneless.Add(firmAfter)) && !m.anyGenerator(func(r *Replica) bool { return able(r) && r.wants == replica.Firm })
+	insist := !m.laneless.IsZero() && m.reached(m.laneless.Add(firmAfter)) &&
+		!m.anyGenerator(func(r *Replica) bool {
+			return able(r) && r.wants == replica.Firm && !m.reached(r.insisted.Add(firmAgain))
+		})
 	for _, c := range m.generators {
 		switch r := c.(*Replica); {
 		case !able(r):
-		case insist:
-			r.wants, insist = replica.Firm, false
+		case insist && r.wants != replica.Firm:
+			r.wants, r.insisted, insist = replica.Firm, m.now, false
 			m.send(r, replica.WantLane{Firm: true})
+			m.reached(m.now.Add(firmAgain))
 		case r.wants == replica.Unasked && len(r.lanes) < r.description.Lanes:
 			r.wants = replica.Soft
 			m.send(r, replica.WantLane{})

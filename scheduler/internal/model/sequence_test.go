@@ -259,7 +259,7 @@ func TestSequencesLeaveADrainingReplicaAsSoonAsAnotherHasRoom(t *testing.T) {
 	w.wantWhole(streams...)
 }
 
-func TestASchedulerWithNoLaneAsksAllAndThenInsistsWithOne(t *testing.T) {
+func TestASchedulerWithNoLaneAsksAllAndThenInsistsWithOneAtATime(t *testing.T) {
 	w := newWorld(t)
 	a, b := w.addBird(parrot.Describe(8)), w.addBird(parrot.Describe(8))
 	s := w.stream("abc", 3)
@@ -273,6 +273,12 @@ func TestASchedulerWithNoLaneAsksAllAndThenInsistsWithOne(t *testing.T) {
 	b.finish()
 	a.wantAsked(replica.WantLane{Firm: true})
 	b.wantAsked(replica.WantLane{})
+
+	w.pass(firmAgain) // The first has frozen.
+	a.finish()
+	b.finish()
+	a.wantAsked()
+	b.wantAsked(replica.WantLane{Firm: true})
 	b.lendAll().finish()
 	w.wantWhole(s)
 }
