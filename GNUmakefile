@@ -13,7 +13,7 @@ GO_TEST := go test -vet=off $(SHORT)
 
 PYTHON_FILES = $(shell find . -name .tools -prune -o -name '*.py' -print)
 
-.PHONY: help build dist tools demo test interop chaos soak bench lint generate gpu-check
+.PHONY: help build dist tools demo test interop screenshot chaos soak bench lint generate gpu-check
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -34,7 +34,7 @@ test: tools ## Run the unit tests, then the end-to-end tests on real Nomad and C
 	$(GO_TEST) -run Published ./scheduler/internal/simulate # These are too slow under the race detector.
 	$(GO_TEST) -count=1 -parallel=4 -timeout=20m ./e2e
 
-interop: .tools/bin/nomad .tools/lib/libonnxruntime.so $(INTEROP_PYTHON) $(LLAMA_SERVER) ## Drive real clusters with the stock tritonclient and openai
+interop: .tools/bin/nomad .tools/lib/libonnxruntime.so $(INTEROP_PYTHON) $(LLAMA_SERVER) ## Drive real clusters with the stock tritonclient, openai and Chromium
 	CARAVAN_TEST_NO_SKIP=1 $(GO_TEST) -count=1 -timeout=20m -v ./e2e/interop
 
 SEED := 1
@@ -47,6 +47,9 @@ chaos: .tools/bin/nomad .tools/bin/consul ## Cause FAULTS faults, drawn from SEE
 
 soak: tools ## Look for growth in memory, goroutines and files over 20 minutes
 	go test -timeout=40m -run '^$$' -bench Soak -benchtime 20m ./e2e
+
+screenshot: .tools/bin/nomad $(INTEROP_PYTHON) ## Take docs/ui.png, on a private cluster
+	CARAVAN_TEST_NO_SKIP=1 $(GO_TEST) -count=1 -run WebPage ./e2e/interop -screenshot "$(CURDIR)/docs/ui.png"
 
 bench: tools ## Run every benchmark, one package at a time
 	go test -p 1 -timeout=60m -run '^$$' -bench . ./...

@@ -51,6 +51,7 @@ type config struct {
 	Pipelines *policy.Set `json:"pipelines"`
 	Delay     delays      `json:"delay"`
 	MQTT      broker      `json:"mqtt"`
+	Tracing   collector   `json:"tracing"`
 }
 
 type source struct {
@@ -71,6 +72,7 @@ func defaultConfig() config {
 	c.Requests.MaxBytes, c.Requests.MaxReadingBytes = 64*humanize.MiByte, 512*humanize.MiByte
 	c.Nomad.Enabled, c.Consul.Enabled = true, true
 	c.Pipelines, c.Delay, c.MQTT.Topic = policy.Builtin(), defaultDelays, "caravan/decisions"
+	c.Tracing.SampleRatio = 1
 	return c
 }
 
@@ -97,7 +99,7 @@ func loadConfig(path string, custom ...pipeline.Definition) (config, error) {
 		"nomad":  keys{"enabled": &c.Nomad.Enabled, "address": &c.Nomad.Address},
 		"consul": keys{"enabled": &c.Consul.Enabled, "address": &c.Consul.Address},
 
-		"delay": c.Delay.keys(), "mqtt": c.MQTT.keys(),
+		"delay": c.Delay.keys(), "mqtt": c.MQTT.keys(), "tracing": c.Tracing.keys(),
 		policy.Block.Type: repeated{policy.Block.LabelNames, &pipelines},
 	})
 	if err == nil {
@@ -114,6 +116,8 @@ func loadConfig(path string, custom ...pipeline.Definition) (config, error) {
 		err = fmt.Errorf("namespace: got %q, want the name of one Nomad namespace", c.Namespace)
 	case c.MQTT.URL == "" && c.MQTT != defaultConfig().MQTT:
 		err = errors.New(`mqtt.broker: got none, want a URL such as "tcp://127.0.0.1:1883"`)
+	case c.Tracing.Endpoint == "" && c.Tracing != defaultConfig().Tracing:
+		err = errors.New(`tracing.endpoint: got none, want a URL such as "http://127.0.0.1:4318"`)
 	default:
 		if err = c.validate(); err == nil {
 			return c, nil

@@ -70,6 +70,10 @@ func TestAMistakeInAConfigIsNamed(t *testing.T) {
 		"consul {}\nconsul {}":                      {"scheduler.hcl:2", "a second consul block"},
 		"queue {\n max_requests = 1\n":              {"scheduler.hcl:1", "Unclosed"},
 		"queue = {\n max_requests = 1\n}\n":         {"scheduler.hcl:1", "block"},
+		`tracing { endpoint = "host:4318" }`:        {"scheduler.hcl:1", "endpoint: ", "OTLP over HTTP"},
+		`tracing { endpoint = "http://u:p@h" }`:     {"OTEL_EXPORTER_OTLP_HEADERS"},
+		`tracing { sample_ratio = 10 }`:             {"sample_ratio: ", "from 0 to 1"},
+		`tracing { sample_ratio = 0.5 }`:            {"tracing.endpoint: got none"},
 	} {
 		_, err := loadText(t, text)
 		wantText(t, fmt.Sprint(err), want...)

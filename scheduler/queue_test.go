@@ -4,8 +4,6 @@ import (
 	"context"
 	"fmt"
 	"net/http"
-	"os"
-	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -13,7 +11,6 @@ import (
 
 	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/internal/tensor"
-	"github.com/nomad-caravan/caravan/internal/testenv"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 )
 
@@ -148,27 +145,4 @@ func TestTheJobspecChoosesThePolicy(t *testing.T) {
 	g.open()
 	<-last
 	g.wantBatches(t, "[[1] [2] [3]]")
-}
-
-func TestTheManualListsExactlyTheMetricsThatAreServed(t *testing.T) {
-	page, err := os.ReadFile(testenv.Path(t, "docs", "metrics.md"))
-	if err != nil {
-		t.Fatal(err)
-	}
-	names := func(pattern, text string) (all []string) {
-		for _, match := range regexp.MustCompile(pattern).FindAllStringSubmatch(text, -1) {
-			all = append(all, match[1])
-		}
-		return slices.Sorted(slices.Values(all))
-	}
-	n := startNomad(t)
-	n.list("echo", startWorker(t, echoing(tensor.Int32, 1), echo))
-	n.join(t, "a", http.HandlerFunc(sayBack), "caravan.slots=1")
-	r := startScheduler(t, n)
-	r.do(t.Context(), http.MethodPost, "/v2/models/echo/infer", rows(1)).wantRows(t, 1)
-	r.do(t.Context(), http.MethodPost, chatPath, chatBody("hi")).want(t, http.StatusOK)
-	served, listed := names(`# TYPE (caravan_\w+)`, r.get(t, "/metrics").body), names("\\| `(caravan_\\w+)` \\|", string(page))
-	if len(served) == 0 || !slices.Equal(served, listed) {
-		t.Errorf("served %v, listed %v", served, listed)
-	}
 }

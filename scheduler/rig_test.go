@@ -47,8 +47,10 @@ type fakeNomad struct {
 	mu          sync.Mutex
 	services    []*nomad.ServiceRegistration
 	deployments []*nomad.Deployment
-	index       int
-	changed     chan struct{}
+	// canned has the replies to other paths.
+	canned  map[string]any
+	index   int
+	changed chan struct{}
 }
 
 func startNomad(tb testing.TB) *fakeNomad {
@@ -82,6 +84,12 @@ func (n *fakeNomad) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, "No cluster leader", http.StatusInternalServerError)
 		return
 	}
+	w.Header().Set("X-Nomad-Index", strconv.Itoa(n.index))
+	w.Header().Set("X-Nomad-LastContact", "0")
+	if reply, ok := n.canned[r.URL.Path]; ok {
+		_ = json.NewEncoder(w).Encode(reply)
+		return
+	}
 	reply := []any{}
 	for _, s := range n.services {
 		if r.URL.Path == "/v1/services" {
@@ -96,8 +104,6 @@ func (n *fakeNomad) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 			reply = append(reply, d)
 		}
 	}
-	w.Header().Set("X-Nomad-Index", strconv.Itoa(n.index))
-	w.Header().Set("X-Nomad-LastContact", "0")
 	_ = json.NewEncoder(w).Encode(reply)
 }
 

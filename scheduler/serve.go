@@ -27,6 +27,7 @@ import (
 	"github.com/nomad-caravan/caravan/scheduler/internal/place"
 	"github.com/nomad-caravan/caravan/scheduler/internal/placer"
 	"github.com/nomad-caravan/caravan/scheduler/internal/scaling"
+	"github.com/nomad-caravan/caravan/scheduler/internal/tracing"
 	"github.com/nomad-caravan/caravan/scheduler/pipeline"
 )
 
@@ -59,13 +60,20 @@ func serve(ctx context.Context, c config, listener net.Listener, log hclog.Logge
 	defer stop()
 	decisions := monitor.New(registry, log, c.MQTT.settings())
 	defer decisions.Close()
+	tracer, err := tracing.New(c.Tracing.settings(), registry, log)
+	if err != nil {
+		return err
+	}
+	defer tracer.Close()
 	routing := dispatch.Routing{Pipelines: c.Pipelines.Routing, Delay: c.Delay.Routing.limits(), Monitor: decisions.Observe}
 	dispatcher := dispatch.New(dispatch.Config{Namespace: c.Namespace, Log: log, Metrics: registry, Routing: routing, Issuer: issuer, Limits: c.limits()})
 	defer dispatcher.Close()
 	placing := newPlacer(c, dispatcher, sources, decisions.Observe, log)
 	defer watch(sources, dispatcher, placing)()
 
-	server := newServer(c, credentials.guard(), dispatcher, placing, sources, registry, log)
+	server := newServer(c, gateway.Config{
+		Dispatcher: dispatcher, Placer: placing, Guard: credentials.guard(), Metrics: registry, Monitor: decisions, Tracer: tracer,
+	}, sources, log)
 	defer server.Close()
 	log.Info("listening", "addr", listener.Addr(), "version", version.Number)
 	c.warn(listener.Addr(), log)
@@ -98,12 +106,11 @@ func newPlacer(c config, d *dispatch.Dispatcher, sources []discovery.Source, obs
 	}})
 }
 
-func newServer(c config, guard gateway.Guard, d *dispatch.Dispatcher, p *placer.Placer, sources []discovery.Source, metrics *prometheus.Registry, log hclog.Logger) *http.Server {
-	g := gateway.Config{
-		Dispatcher: d, Placer: p, Metrics: metrics, Settings: c, Guard: guard,
-		Timeout: c.Requests.Timeout.Duration, SilenceTimeout: c.Requests.SilenceTimeout.Duration, StallTimeout: c.Requests.StallTimeout.Duration,
-		MaxRequestBytes: int(c.Requests.MaxBytes), MaxReadingBytes: int(c.Requests.MaxReadingBytes),
-	}
+// newServer adds the config's settings to a gateway's parts.
+func newServer(c config, g gateway.Config, sources []discovery.Source, log hclog.Logger) *http.Server {
+	g.Settings = c
+	g.Timeout, g.SilenceTimeout, g.StallTimeout = c.Requests.Timeout.Duration, c.Requests.SilenceTimeout.Duration, c.Requests.StallTimeout.Duration
+	g.MaxRequestBytes, g.MaxReadingBytes = int(c.Requests.MaxBytes), int(c.Requests.MaxReadingBytes)
 	for _, source := range sources {
 		if n, ok := source.(discovery.Nomad); ok {
 			g.Rolls = n.Rolls

@@ -1,5 +1,5 @@
 // Package interop drives real clusters with stock clients. The Go files start the
-// clusters, and the tests are in test_tritonclient.py and test_openai.py.
+// clusters, and the tests are in the Python files.
 package interop
 
 import (
@@ -23,12 +23,13 @@ func python(t *testing.T, env []string, args ...string) {
 	}
 }
 
-func pytest(t *testing.T, env []string, file string) {
+func pytest(t *testing.T, env []string, files ...string) {
 	t.Helper()
-	python(t, env, "-m", "pytest", "-p", "no:cacheprovider", "--verbose", "--tb=short", "--capture=no", file)
+	python(t, env, append([]string{"-m", "pytest", "-p", "no:cacheprovider", "--verbose", "--tb=short", "--capture=no"}, files...)...)
 }
 
 func TestStockTritonClient(t *testing.T) {
+	t.Parallel()
 	testenv.Tool(t, "bin/python-interop")
 	c := cluster.Start(t, cluster.Options{Open: true, Env: []string{"LD_LIBRARY_PATH=" + filepath.Dir(cluster.Library(t, "libonnxruntime.so"))}})
 	s := c.StartScheduler(t)

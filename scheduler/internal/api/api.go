@@ -51,6 +51,11 @@ const (
 // Outcomes lists all that a request to a model can have. One that is [Unauthorized] never gets as far.
 var Outcomes = []Outcome{Completed, Failed, Expired, Cancelled, Displaced, Unavailable, QueueFull, Invalid, TooLarge, Stalled, Conflict, NotFound, Forbidden}
 
+// IsError reports whether a request went unanswered through no fault or wish of its client.
+func (o Outcome) IsError() bool {
+	return o == Failed || o == Expired || o == Unavailable || o == QueueFull || o == Displaced
+}
+
 // Error is a reason, with the outcome that it leads to.
 type Error struct {
 	Outcome Outcome

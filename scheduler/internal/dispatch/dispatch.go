@@ -71,6 +71,7 @@ func New(c Config) *Dispatcher {
 	d.ctx, d.stop = context.WithCancel(context.Background())
 	d.metrics = newMetrics(c.Metrics, d.Status)
 	d.running.Go(func() { d.pulse.run(d.ctx) })
+	d.running.Go(d.sampleTrends)
 	return d
 }
 

@@ -12,6 +12,7 @@ import (
 	"github.com/nomad-caravan/caravan/scheduler/internal/alarm"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
+	"github.com/nomad-caravan/caravan/scheduler/internal/trend"
 )
 
 // Model is a live model. Whichever goroutine has an event takes the lock, steps
@@ -22,6 +23,7 @@ type Model struct {
 	name    string
 	created time.Time
 	metrics *modelMetrics
+	trend   *trend.Series
 	// awaiting counts the requests that are not yet queued, and rows those of the rest.
 	awaiting, rows atomic.Int64
 
@@ -54,7 +56,7 @@ func (d *Dispatcher) startModel(k key) (m *Model, err error) {
 		return nil, err
 	}
 	m.state.Divide(d.peers)
-	m.metrics = d.metrics.forModel(m.name)
+	m.metrics, m.trend = d.metrics.forModel(m.name), trend.New(m.created)
 	d.running.Go(func() {
 		for m.alarm.Wait() {
 			m.update(func(time.Time) { m.alarmAt = time.Time{} })

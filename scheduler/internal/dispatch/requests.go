@@ -60,9 +60,10 @@ func (h *history) find(now time.Time, wanted func(*api.Request) bool) (found []a
 	return found
 }
 
-// Finish counts and remembers a request, once, however far it got.
-func (m *Model) Finish(record api.Request, err error) {
-	queued := record.State != ""
+// Finish counts and remembers a request, once, however far it got since it arrived
+// at the gateway. It returns the record with its outcome.
+func (m *Model) Finish(arrived time.Time, record api.Request, err error) api.Request {
+	now, queued := time.Now(), record.State != ""
 	record.Model, record.Outcome = m.name, api.OutcomeOf(err)
 	switch record.Outcome {
 	case api.Completed:
@@ -78,9 +79,11 @@ func (m *Model) Finish(record api.Request, err error) {
 		}
 	}
 	m.metrics.finished(record, queued)
+	m.trend.Add(now, now.Sub(arrived), &record)
 	if record.Outcome != api.Conflict { // Its ID is that of another request.
-		m.d.history.add(ended{at: time.Now(), record: record})
+		m.d.history.add(ended{at: now, record: record})
 	}
+	return record
 }
 
 // scope returns the models that a written name selects, where "" is all of them,

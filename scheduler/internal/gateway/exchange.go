@@ -20,6 +20,7 @@ import (
 	"github.com/nomad-caravan/caravan/scheduler/internal/kserve"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 	"github.com/nomad-caravan/caravan/scheduler/internal/openai"
+	"github.com/nomad-caravan/caravan/scheduler/internal/tracing"
 )
 
 // modelVersion is every model's only version. Nomad's job versions are the real
@@ -80,12 +81,14 @@ type exchange struct {
 	hasPriority, hasTimeout bool
 	request                 model.Request
 	model                   *dispatch.Model
+	trace                   tracing.Trace
 }
 
 // begin reads the headers, and gives the reply its ID. The exchange must be ended even if it fails.
 func (g *gateway) begin(x *exchange, r *http.Request, reply http.Header) error {
 	header := r.Header
 	x.arrived = time.Now()
+	x.trace = g.Tracer.Begin(header, x.arrived)
 	x.request.Priority = min(batch.Normal, keyOf(r.Context()).Ceiling())
 	x.request.Deadline = x.arrived.Add(g.Timeout)
 	id := header.Get(api.HeaderRequestID)
@@ -157,21 +160,25 @@ func (g *gateway) awaitModel(ctx context.Context, x *exchange) error {
 		return g.tooMuch()
 	}
 	defer g.reading.Release(held)
+	defer x.trace.Woke(time.Now())
 	return x.model.Await(ctx, x.request.Deadline)
 }
 
 // end records the outcome, and adds to the reply's header where the request ran.
 func (x *exchange) end(reply http.Header, err error) {
+	req := &x.request
 	if x.model == nil {
+		x.trace.End(api.Request{ID: req.ID, Priority: req.Priority, Outcome: api.OutcomeOf(err)}, false)
 		return
 	}
-	req := &x.request
 	record := cmp.Or(req.Record(), api.Request{ID: req.ID, Priority: req.Priority, Arrived: x.arrived, Deadline: req.Deadline})
 	if record.BatchRows > 0 {
 		reply.Set(api.HeaderReplica, record.Replica)
 		reply.Set(api.HeaderBatchRows, strconv.Itoa(record.BatchRows))
 	}
-	x.model.Finish(record, err)
+	queued := record.State != ""
+	record = x.model.Finish(x.arrived, record, err)
+	x.trace.End(record, queued)
 }
 
 // malformed gives a codec's error, if there is one, its outcome.

@@ -1,5 +1,5 @@
 // Package gateway is the scheduler's one port: KServe v2 over HTTP and gRPC,
-// OpenAI's routes, the control routes, and metrics.
+// OpenAI's routes, the control routes, metrics and the web page.
 package gateway
 
 import (
@@ -13,20 +13,24 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"golang.org/x/sync/semaphore"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/dispatch"
+	"github.com/nomad-caravan/caravan/scheduler/internal/monitor"
 	"github.com/nomad-caravan/caravan/scheduler/internal/placer"
+	"github.com/nomad-caravan/caravan/scheduler/internal/tracing"
 )
 
 // Config is what a gateway needs.
 type Config struct {
 	Dispatcher *dispatch.Dispatcher
 	Metrics    *prometheus.Registry
+	Monitor    *monitor.Monitor
+	// Tracer is nil unless spans are exported.
+	Tracer *tracing.Tracer
 	// Rolls returns a job's deployments, newest first. It is nil without Nomad.
 	Rolls func(ctx context.Context, namespace, jobID string) ([]api.Roll, error)
 	// Placer is nil without Nomad.
@@ -60,9 +64,9 @@ func New(c Config) http.Handler {
 	g.routeKServe()
 	g.routeOpenAI()
 	g.routeControl()
-	g.mux.Handle("GET /metrics", promhttp.HandlerFor(c.Metrics, promhttp.HandlerOpts{}))
+	g.routeWatch()
 	g.mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
-		writeError(w, r, api.Errorf(api.NotFound, "no route %.200q; see /v1/models, /v2, /api/v1/status and /metrics", r.URL.Path))
+		writeError(w, r, api.Errorf(api.NotFound, "no route %.200q; see /ui, /v1/models, /v2, /api/v1/status and /metrics", r.URL.Path))
 	})
 	return newGuard(c.Guard, c.Metrics, g)
 }

@@ -64,6 +64,7 @@ func (g *gateway) proxy(ctx context.Context, c *openAICall) error {
 
 func (r *relay) try(ctx context.Context, server dispatch.Server) model.CallResult {
 	r.progress()
+	r.trace.Pass(r.header)
 	r.w.Header().Set(api.HeaderReplica, server.Name)
 	req, err := http.NewRequestWithContext(ctx, http.MethodPost, server.URL+r.r.URL.RequestURI(), bytes.NewReader(r.in.BodyFor(server.Model)))
 	if err != nil {

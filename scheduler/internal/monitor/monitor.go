@@ -1,5 +1,5 @@
-// Package monitor shows what pipelines decide: as metrics, in the log, and to an
-// MQTT broker.
+// Package monitor shows what pipelines decide: as metrics, in the log, to an MQTT
+// broker and to the web page. It also makes metrics of the cluster's cards.
 package monitor
 
 import (
@@ -22,6 +22,7 @@ const sampleEvery = 64
 type Monitor struct {
 	log       hclog.Logger
 	publisher *publisher
+	recent    recent
 
 	runs, candidates, removed, errors *prometheus.CounterVec
 	took, impact                      *prometheus.HistogramVec
@@ -97,6 +98,9 @@ func (m *Monitor) Observe(d *pipeline.Decision) {
 		first := d.Candidates[0]
 		m.log.Warn("a request waits, since the filters have removed every replica", "request", d.RequestID, "model", d.Model,
 			"pipeline", d.Pipeline, "replica", first.ID, "step", first.RemovedBy, "reason", first.Reason)
+	}
+	if k.purpose == "routing" {
+		m.recent.offer(d)
 	}
 	if m.publisher != nil {
 		m.publisher.offer(k.purpose, d)

@@ -1,8 +1,8 @@
 package placer
 
 import (
+	"cmp"
 	"context"
-	"maps"
 	"math"
 	"sync"
 	"time"
@@ -12,15 +12,17 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/nomad-caravan/caravan/internal/acl"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 	"github.com/nomad-caravan/caravan/scheduler/internal/place"
 	"github.com/nomad-caravan/caravan/scheduler/internal/template"
 )
 
 const (
-	statsEvery    = 5 * time.Second
-	statsLife     = 3 * statsEvery
-	parallelStats = 4
+	statsEvery = 5 * time.Second
+	statsLife  = 3 * statsEvery
+	// parallelStats is high, so that a few silent nodes do not use up the time of the rest.
+	parallelStats = 32
 )
 
 // cards is what the loop and the poll of device statistics share.
@@ -81,11 +83,31 @@ func (p *Placer) readCards(ctx context.Context) map[string]*place.Stats {
 	}
 	p.mu.Unlock()
 
+	stats := map[string]*place.Stats{}
+	for uuid, load := range p.readLoads(ctx, nodes) {
+		stats[uuid] = statsOf(load, time.Now().Add(statsLife))
+	}
+	return stats
+}
+
+func statsOf(load api.Load, stale time.Time) *place.Stats {
+	s := &place.Stats{Utilization: math.NaN(), FreeBytes: math.NaN(), Stale: stale}
+	if load.Utilization != nil {
+		s.Utilization = math.Round(100 * *load.Utilization)
+	}
+	if load.UsedBytes != nil && load.TotalBytes != nil {
+		s.FreeBytes = *load.TotalBytes - *load.UsedBytes
+	}
+	return s
+}
+
+// readLoads returns the load of those nodes' cards, by UUID. It leaves out a node that does not answer.
+func (p *Placer) readLoads(ctx context.Context, nodeIDs map[string]bool) map[string]api.Load {
 	var mu sync.Mutex
 	var group errgroup.Group
 	group.SetLimit(parallelStats)
-	stats := map[string]*place.Stats{}
-	for id := range nodes {
+	loads := map[string]api.Load{}
+	for id := range nodeIDs {
 		group.Go(func() error {
 			q, cancel := reading(ctx, "")
 			defer cancel()
@@ -93,7 +115,7 @@ func (p *Placer) readCards(ctx context.Context) map[string]*place.Stats {
 			if err == nil {
 				mu.Lock()
 				defer mu.Unlock()
-				maps.Copy(stats, cardStats(host.DeviceStats, time.Now().Add(statsLife)))
+				addLoads(loads, host.DeviceStats)
 			}
 			return err
 		})
@@ -101,27 +123,32 @@ func (p *Placer) readCards(ctx context.Context) map[string]*place.Stats {
 	if err := group.Wait(); err != nil {
 		p.Log.Debug("the load of some cards is unknown", "error", acl.Failed(err, "read a node's statistics", acl.NodeRead))
 	}
-	return stats
+	return loads
 }
 
-// cardStats reads the names that Caravan's device plugin shares with nomad-device-nvidia.
-func cardStats(groups []*nomad.DeviceGroupStats, stale time.Time) map[string]*place.Stats {
-	all := map[string]*place.Stats{}
+// addLoads reads the names that Caravan's device plugin shares with nomad-device-nvidia.
+func addLoads(loads map[string]api.Load, groups []*nomad.DeviceGroupStats) {
+	scaled := func(n *int64, times, over float64) *float64 {
+		if n == nil {
+			return nil
+		}
+		return new(float64(*n) * times / over)
+	}
 	for _, group := range groups {
 		for id, device := range group.InstanceStats {
 			uuid, ok := template.CardOf(group.Vendor, group.Type, group.Name, id)
 			if !ok || device == nil || device.Stats == nil {
 				continue
 			}
-			s := &place.Stats{Utilization: math.NaN(), FreeBytes: math.NaN(), Stale: stale}
-			if v := device.Stats.Attributes["GPU utilization"]; v != nil && v.IntNumeratorVal != nil {
-				s.Utilization = float64(*v.IntNumeratorVal)
+			stat := func(name string) *nomad.StatValue { return cmp.Or(device.Stats.Attributes[name], &nomad.StatValue{}) }
+			memory, others := stat("Memory state"), loads[uuid] // Only a card's first share has every figure.
+			loads[uuid] = api.Load{
+				Utilization: scaled(stat("GPU utilization").IntNumeratorVal, 1, 100),
+				UsedBytes:   scaled(memory.IntNumeratorVal, humanize.MiByte, 1),
+				TotalBytes:  scaled(memory.IntDenominatorVal, humanize.MiByte, 1),
+				Celsius:     cmp.Or(scaled(stat("Temperature").IntNumeratorVal, 1, 1), others.Celsius),
+				Watts:       cmp.Or(scaled(stat("Power usage").IntNumeratorVal, 1, 1), others.Watts),
 			}
-			if v := device.Stats.Attributes["Memory state"]; v != nil && v.IntNumeratorVal != nil && v.IntDenominatorVal != nil {
-				s.FreeBytes = float64(*v.IntDenominatorVal-*v.IntNumeratorVal) * humanize.MiByte
-			}
-			all[uuid] = s
 		}
 	}
-	return all
 }

@@ -61,6 +61,8 @@ type Placer struct {
 	failingSince time.Time
 	retryAt      time.Time
 
+	inventory inventory
+
 	mu sync.Mutex
 	// templates has the one that stands behind each model.
 	templates map[scaling.Name]*template.Template

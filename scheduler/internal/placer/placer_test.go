@@ -142,12 +142,14 @@ func TestStatisticsAreByCardAndUnknownIsNotZero(t *testing.T) {
 			"GPU utilization": {IntNumeratorVal: utilization}, "Memory state": {IntNumeratorVal: new(int64(1)), IntDenominatorVal: new(int64(4))},
 		}}}
 	}
-	got := cardStats([]*nomad.DeviceGroupStats{
+	got := map[string]api.Load{}
+	addLoads(got, []*nomad.DeviceGroupStats{
 		{Vendor: "nvidia", Type: "vram", Name: "A", InstanceStats: map[string]*nomad.DeviceStats{"A:000": device(new(int64(40))), "A:001": device(new(int64(40)))}},
 		{Vendor: "nvidia", Type: "gpu", Name: "H100", InstanceStats: map[string]*nomad.DeviceStats{"B": device(nil), "C": {}}},
 		{Vendor: "xilinx", Type: "fpga", InstanceStats: map[string]*nomad.DeviceStats{"D": device(nil)}},
-	}, time.Time{})
-	if len(got) != 2 || *got["A"] != (place.Stats{Utilization: 40, FreeBytes: 3 << 20}) || !math.IsNaN(got["B"].Utilization) {
+	})
+	a, b := statsOf(got["A"], time.Time{}), statsOf(got["B"], time.Time{})
+	if len(got) != 2 || *a != (place.Stats{Utilization: 40, FreeBytes: 3 << 20}) || !math.IsNaN(b.Utilization) {
 		t.Errorf("got %v", got)
 	}
 }

@@ -1,0 +1,32 @@
+package dispatch
+
+import (
+	"time"
+
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/trend"
+)
+
+func (d *Dispatcher) sampleTrends() {
+	ticker := time.NewTicker(trend.Step)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-d.ctx.Done():
+			return
+		case now := <-ticker.C:
+			for _, m := range d.sorted() {
+				m.trend.Sample(now, m.Status().Queue.Waiting+int(m.awaiting.Load()))
+			}
+		}
+	}
+}
+
+// Trends returns each model's points that are later than a time.
+func (d *Dispatcher) Trends(afterUnixMilli int64) map[string]api.Trend {
+	trends := map[string]api.Trend{}
+	for _, m := range d.sorted() {
+		trends[m.name] = m.trend.After(afterUnixMilli)
+	}
+	return trends
+}
