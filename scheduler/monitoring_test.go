@@ -118,7 +118,7 @@ func (s served) check(t *testing.T, query, legend string) {
 func TestMonitoringNamesOnlyWhatIsServed(t *testing.T) {
 	s := scrapeEverything(t)
 	t.Run("the check can fail", func(t *testing.T) {
-		const query = `sum by (model, modle) (caravan_replicas{state=~"ready|redy", fate="$x"}) / caravan_replica`
+		const query = `sum by (model, mode) (caravan_replicas{state=~"ready|redy", fate="$x"}) / caravan_replica`
 		if got := s.mistakes(query, "{{model}} {{ $labels.state }}"); len(got) != 5 {
 			t.Errorf("got %q, want five mistakes", got)
 		}

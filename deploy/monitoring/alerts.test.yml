@@ -2,11 +2,12 @@
 rule_files: [alerts.yml]
 
 tests:
-  - name: a model at rest is not down
+  - name: a model at rest is neither down nor gone
     interval: 1m
     input_series:
       - {series: 'caravan_replicas{model="resting",state="ready",instance="a"}', values: '0x10'}
       - {series: 'caravan_requests_total{model="resting",outcome="unavailable",instance="a"}', values: '0x10'}
+      - {series: 'caravan_replicas{model="gone",state="ready",instance="a"}', values: '1x3 stale'}
       - {series: 'caravan_replicas{model="down",state="ready",instance="a"}', values: '0x10'}
       - {series: 'caravan_replicas{model="down",state="ready",instance="b"}', values: '0x10'}
       - {series: 'caravan_requests_total{model="down",outcome="unavailable",instance="b"}', values: '0+1x10'}
@@ -15,6 +16,7 @@ tests:
         eval_time: 10m
         exp_samples:
           - {labels: '{alertname="CaravanModelDown",model="down"}', value: 1}
+          - {labels: '{alertname="CaravanModelGone",model="gone"}', value: 1}
           - {labels: '{alertname="CaravanRequestsFailing",model="down"}', value: 1}
 
   - name: a card counts once, however many schedulers tell of it

@@ -1,10 +1,10 @@
-# Prometheus alert rules for Caravan. They take the scrape job's name to be "caravan".
+# Prometheus alert rules for Caravan. They take a scrape job's name to start with "caravan".
 # Requests are summed over schedulers. Cards are not, since every scheduler tells of them all.
 groups:
   - name: caravan-schedulers
     rules:
       - alert: CaravanSchedulerDown
-        expr: up{job="caravan"} == 0
+        expr: up{job=~"caravan.*"} == 0
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -52,6 +52,15 @@ groups:
         annotations:
           summary: Model {{ $labels.model }} has no ready replica, and is refusing requests.
           description: '`caravan status` and `caravan explain` say why.'
+
+      # A scheduler forgets a model that has no template once its last replica is unlisted.
+      - alert: CaravanModelGone
+        expr: max by (model) (max_over_time(caravan_replicas{state="ready"}[15m])) > 0 unless max by (model) (caravan_replicas)
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Model {{ $labels.model }} was serving, and no scheduler knows it now.
+          description: Its job has failed, lost its node or been stopped. `nomad job status` says which.
 
       - alert: CaravanRequestsFailing
         expr: sum by (model) (rate(caravan_requests_total{outcome=~"failed|unavailable"}[5m])) / sum by (model) (rate(caravan_requests_total[5m])) > 0.05

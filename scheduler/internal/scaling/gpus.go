@@ -9,8 +9,8 @@ import (
 	"github.com/dustin/go-humanize"
 	nomad "github.com/hashicorp/nomad/api"
 
+	"github.com/nomad-caravan/caravan/internal/reservation"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
-	"github.com/nomad-caravan/caravan/scheduler/internal/template"
 )
 
 // GPUs is the ledger as an operator sees it: each card with its health and holders, by node and UUID.
@@ -21,16 +21,18 @@ func GPUs(nodes []*nomad.Node, allocs []*nomad.AllocationListStub) []api.GPU {
 			onNode[a.NodeID] = append(onNode[a.NodeID], a)
 		}
 	}
-	byUUID := map[string]api.GPU{}
+	// A card that cannot tell its UUID has a name that is unique only on its node.
+	type key struct{ node, uuid string }
+	found := map[key]api.GPU{}
 	for _, n := range nodes {
 		for _, c := range cardsOn(n) {
 			// A machine that lost its state is listed twice, until Nomad collects the node that is down.
-			if _, twice := byUUID[c.uuid]; !twice || n.Status == nomad.NodeStatusReady {
-				byUUID[c.uuid] = c.describe(n, onNode[n.ID])
+			if _, twice := found[key{n.Name, c.uuid}]; !twice || n.Status == nomad.NodeStatusReady {
+				found[key{n.Name, c.uuid}] = c.describe(n, onNode[n.ID])
 			}
 		}
 	}
-	gpus := slices.AppendSeq([]api.GPU{}, maps.Values(byUUID))
+	gpus := slices.AppendSeq([]api.GPU{}, maps.Values(found))
 	slices.SortFunc(gpus, func(a, b api.GPU) int { return cmp.Or(cmp.Compare(a.Node, b.Node), cmp.Compare(a.UUID, b.UUID)) })
 	return gpus
 }
@@ -38,7 +40,7 @@ func GPUs(nodes []*nomad.Node, allocs []*nomad.AllocationListStub) []api.GPU {
 func (c card) describe(n *nomad.Node, allocs []*nomad.AllocationListStub) api.GPU {
 	g := api.GPU{
 		UUID: c.uuid, Product: c.model(), Node: n.Name, Closed: closed(n), Health: api.Healthy,
-		Shared: c.group.Type == template.SharedType, Holders: []api.Holder{},
+		Shared: c.group.Type == reservation.SharedType, Holders: []api.Holder{},
 	}
 	switch {
 	case n.Status != nomad.NodeStatusReady:

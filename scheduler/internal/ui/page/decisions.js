@@ -10,7 +10,7 @@ const shownCandidates = 20;
 export function decisions() {
   const { models, routing } = state.overview;
   // One that is being read stays, even after the scheduler has let it go.
-  const unfolded = [...state.open.values()].filter((value) => value.kind);
+  const unfolded = [...state.open.values()].filter((value) => value.kind).map((d) => ({ ...d, lasting: false }));
   const all = [...new Map([...unfolded, ...models.flatMap(placements), ...routing.map(routed)].map((d) => [d.key, d])).values()];
   const shown = all.filter((d) => matches(d.model, d.text)).sort((a, b) => b.time - a.time);
   let content = h("div.panel.decisions", few("decisions", shown, shownDecisions, entry));
@@ -48,7 +48,7 @@ function places(model, jobID) {
   if (explanation.error) return h("p.bad", explanation.error.message);
   const d = explanation.decisions.find((d) => d.job_id === jobID);
   if (!d) return h("p.muted", explanation.refusal ? `Nomad refused: ${explanation.refusal}` : "Its candidates are no longer kept.");
-  return candidates(d.pipeline, d.candidates.map((c) => ({ ...c, id: [c.node, ...(c.cards ?? [])].join(" ") })), d.notes ?? [], d.omitted ?? 0);
+  return candidates(d.pipeline, (d.candidates ?? []).map((c) => ({ ...c, id: [c.node, ...(c.cards ?? [])].join(" ") })), d.notes ?? [], d.omitted ?? 0);
 }
 
 function routed(d) {

@@ -10,6 +10,8 @@ const shownOwners = 8;
 const healths = { healthy: ["good", "Healthy"], unhealthy: ["bad", "Unhealthy"], unknown: ["warn", "Unknown"] };
 
 export const held = (gpu) => format.sum(gpu.holders, (holder) => holder.bytes);
+// A card that cannot tell its UUID has a name that is unique only on its node.
+const keyOf = (gpu) => `${gpu.node} ${gpu.uuid}`;
 const jobOf = (holder) => holder.job_id + (holder.namespace === "default" ? "" : `@${holder.namespace}`);
 
 // owned gives each holder its owner: the model that it is a replica of, or else its job.
@@ -31,7 +33,7 @@ export function gpus() {
 
 // chosenCard is the one whose tile was pressed.
 export function chosenCard() {
-  const gpu = state.overview && state.gpus?.find((g) => g.uuid === state.tile);
+  const gpu = state.overview && state.gpus?.find((g) => keyOf(g) === state.tile);
   return gpu ? card(owned([gpu])[0]) : empty("No node offers this card now.");
 }
 
@@ -50,7 +52,7 @@ function card(gpu) {
   if (level !== "good") free = "out of service";
   const holder = (a) => h("li", { key: a.alloc_id, title: `Allocation ${a.alloc_id}` },
     h("i.swatch", { class: hue(a.owner) }), name(jobOf(a)), h("span.muted", gpu.shared ? `${format.gib(a.bytes)} GiB` : "whole"));
-  return h("article.panel.card", { key: gpu.uuid, class: `is-${level}` },
+  return h("article.panel.card", { key: keyOf(gpu), class: `is-${level}` },
     h("div.split", h("h3", name(gpu.node), " ", h("code.muted", { title: gpu.uuid }, format.short(gpu.uuid))), badge(level, word)),
     h("small", name(gpu.product), celsius != null && ` · ${celsius} °C`, watts != null && ` · ${watts} W`),
     gpu.reason ? h("p", { class: level }, gpu.reason) : gpu.closed && h("p.warn", `Its node ${gpu.closed}`),
@@ -63,7 +65,7 @@ function card(gpu) {
 }
 
 function map(gpus) {
-  const stop = gpus.find((g) => g.uuid === state.tile) ?? gpus[0];
+  const stop = gpus.find((g) => keyOf(g) === state.tile) ?? gpus[0];
   const nodes = [...Map.groupBy(gpus, (g) => g.node)].map(([node, cards]) =>
     h("div.node", { key: node },
       h("div.split", h("h3", name(node)), cards[0].closed ? h("small.warn", cards[0].closed.replace(/^is /, "")) : h("small", name(cards[0].product.replace(/^NVIDIA /, "")))),
@@ -76,11 +78,11 @@ function tile(gpu, isStop) {
   const owners = [...new Set(gpu.holders.map((holder) => holder.owner))].join(", ");
   const label = `${gpu.node} ${format.short(gpu.uuid)}: ${word}, load ${format.percent(gpu.utilization)}, ${owners ? `held by ${owners}` : "free"}`;
   const onclick = () => {
-    change({ tile: gpu.uuid });
+    change({ tile: keyOf(gpu) });
     document.querySelector("dialog").showModal();
   };
   const face = { good: format.percent(gpu.utilization).replace("%", ""), bad: "✕", warn: "?" }[level];
-  return h("button.tile", { key: gpu.uuid, class: `is-${level}`, title: label, "aria-label": label, tabindex: isStop ? 0 : -1, onclick, onfocus: () => (state.tile = gpu.uuid) },
+  return h("button.tile", { key: keyOf(gpu), class: `is-${level}`, title: label, "aria-label": label, tabindex: isStop ? 0 : -1, onclick, onfocus: () => (state.tile = keyOf(gpu)) },
     h("span.face", { style: `--load:${100 * (gpu.utilization ?? 0)}%` }, face), shares(gpu));
 }
 

@@ -19,7 +19,7 @@ export const state = {
   open: new Map(),
   // cursor is the model and time that the charts read out.
   cursor: null,
-  // tile is the UUID of the map's stop for the Tab key, and of the card in the dialog.
+  // tile is the key of the map's stop for the Tab key, and of the card in the dialog.
   tile: null,
 };
 
