@@ -21,13 +21,13 @@ variable "cache_tokens" {
 }
 
 variable "cpu" {
-  description = "In MHz. On the CPU backend, each core's worth gets a lane."
+  description = "In MHz. On the CPU backend, each core's worth adds a thread to every step."
   type        = number
   default     = 1000
 }
 
 variable "memory" {
-  description = "In MiB. On the CPU backend it must hold the weights, and a cache for each lane."
+  description = "In MiB. On the CPU backend it must hold the weights, and the cache."
   type        = number
   default     = 2048
 }

@@ -54,16 +54,21 @@ struct State {
 
 __device__ int lane() { return threadIdx.x % warp_size; }
 
-// Shares out rows × columns pieces of work among the team's threads.
+// Does one member's share of rows × columns pieces of work. On a GPU, neighbours
+// read neighbouring memory together. A core reads best from a stretch of its own.
 template <class Work>
-__device__ void each_thread(const Step& step, int rows, int columns, Work work) {
-  for (int i = step.thread; i < rows * columns; i += step.threads) work(i / columns, i % columns);
+__device__ void share(int member, int members, int rows, int columns, Work work) {
+  const int pieces = rows * columns, stretch = (pieces + members - 1) / members;
+  const int first = CARAVAN_CUDA ? member : member * stretch, end = CARAVAN_CUDA ? pieces : min(first + stretch, pieces);
+  for (int i = first; i < end; i += CARAVAN_CUDA ? members : 1) work(i / columns, i % columns);
 }
 
-// The same among its warps.
+template <class Work>
+__device__ void each_thread(const Step& step, int rows, int columns, Work work) { share(step.thread, step.threads, rows, columns, work); }
+
 template <class Work>
 __device__ void each_warp(const Step& step, int rows, int columns, Work work) {
-  for (int i = step.thread / warp_size; i < rows * columns; i += step.threads / warp_size) work(i / columns, i % columns);
+  share(step.thread / warp_size, step.threads / warp_size, rows, columns, work);
 }
 
 __device__ float warp_sum(float x) {
@@ -319,7 +324,7 @@ struct Pass {
   __device__ void attend(int layer) const {
     normalize_rows(w.attention_norm[layer]);
     fill_cache(layer);
-    each_warp(step, step.rows, heads, [&](int row, int head) { attend_head(s.cache[layer], row, head); });
+    each_warp(step, heads, step.rows, [&](int head, int row) { attend_head(s.cache[layer], row, head); });
     step.sync();
     multiply(step, w.output[layer], s.attended, step.rows, Add{s.residual});
     step.sync();

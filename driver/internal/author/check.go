@@ -108,7 +108,7 @@ func (c *check) checkInChildren(cmd *cobra.Command, backends []string) error {
 }
 
 func (c *check) checkBackend(cmd *cobra.Command, task jobspec.Task, try trial) error {
-	host := engine.Host{Cores: 1, MaxRows: task.Batching.MaxRows, CacheDir: c.dir, Tools: engine.FindTools(engine.Tools{}), Log: compilerLog(cmd)}
+	host := engine.Host{Cores: 2, MaxRows: task.Batching.MaxRows, CacheDir: c.dir, Tools: engine.FindTools(engine.Tools{}), Log: compilerLog(cmd)}
 	task.Kernel.Backend = c.backend
 	if c.backend == kernel.CUDA {
 		card, err := cuda.OpenCard(host.Tools.CUDADriver)
@@ -116,6 +116,8 @@ func (c *check) checkBackend(cmd *cobra.Command, task jobspec.Task, try trial) e
 			return compileOnly(cmd, task, host.Tools, err)
 		}
 		host.GPUs.UUIDs = []string{card.UUID}
+	} else {
+		task.Kernel.Lanes = 1 // A team for the whole card then has two blocks, which must agree.
 	}
 	return try(&task.Kernel, host)
 }

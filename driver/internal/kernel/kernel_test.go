@@ -36,7 +36,9 @@ func TestSearchEqualsTheReference(t *testing.T) {
 		for _, size := range []struct{ n, dim int }{{3, 7}, {150, 7}, {203, 164}} {
 			t.Run(fmt.Sprint(size), func(t *testing.T) {
 				vectors := refsearch.Vectors(1, size.n, size.dim)
-				e := open(t, searchConfig(t, vectors, int64(size.dim)), host)
+				c := searchConfig(t, vectors, int64(size.dim))
+				c.Lanes = 1 // So on the CPU too, its team has two blocks.
+				e := open(t, c, host)
 				for _, rows := range []int{1, 15, 34} {
 					queries := refsearch.Vectors(uint64(rows), rows, size.dim)
 					outputs, _, err := e.Run([]tensor.Tensor{floats("query", queries, int64(rows), int64(size.dim))})

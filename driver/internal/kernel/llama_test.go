@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -138,7 +139,14 @@ func TestLlamaOnTheCUDADoubleEqualsTheReference(t *testing.T) {
 
 func TestLlamasLogitsAreTheSameToTheBitHoweverASequenceIsRun(t *testing.T) {
 	t.Parallel()
-	g := openGenerator(t, llamaConfig(t, refllama.New(refllama.Small, 1)), cpuHost())
+	c, host := llamaConfig(t, refllama.New(refllama.Small, 1)), cpuHost()
+	host.Cores = 3
+	g := openGenerator(t, c, host)
+	c.Lanes = 2
+	other := openGenerator(t, c, host) // Its teams are of one thread, and not of three.
+	if g.Describe().Lanes != 1 || other.Describe().Lanes != 2 {
+		t.Errorf("got %d and %d lanes, want 1 and 2", g.Describe().Lanes, other.Describe().Lanes)
+	}
 	random := rand.New(rand.NewPCG(1, 2))
 	for round := range 20 {
 		together := make([]*Sequence, 1+random.IntN(12))
@@ -153,7 +161,7 @@ func TestLlamasLogitsAreTheSameToTheBitHoweverASequenceIsRun(t *testing.T) {
 		for _, s := range together {
 			sent := random.IntN(len(s.Generated))
 			replayed := &Sequence{Prompt: slices.Concat(s.Prompt, s.Generated[:sent]), Sampling: s.Sampling, Want: s.Want - sent}
-			if err := g.Rehearse(1, 1+random.IntN(g.maxRows), replayed); err != nil {
+			if err := other.Rehearse(1, 1+random.IntN(g.maxRows), replayed); err != nil {
 				t.Fatal(err)
 			}
 			if !slices.Equal(replayed.digests, s.digests[sent:]) || !slices.Equal(replayed.Generated, s.Generated[sent:]) {
@@ -163,11 +171,11 @@ func TestLlamasLogitsAreTheSameToTheBitHoweverASequenceIsRun(t *testing.T) {
 	}
 }
 
-// BenchmarkLlama runs one lane on a checkpoint of 105 MB, with no scheduler.
+// BenchmarkLlama runs every core on a checkpoint of 105 MB, with no scheduler.
 func BenchmarkLlama(b *testing.B) {
 	const tokens = 128
 	host, m := cpuHost(), refllama.New(refllama.Large, 1)
-	host.Cores, host.MaxRows = 1, 64
+	host.Cores, host.MaxRows = runtime.NumCPU(), 64
 	g, prompt := openGenerator(b, llamaConfig(b, m), host), m.Encode("the rain is on the sea")
 	for _, count := range []int{1, 4, 16, 32} {
 		b.Run(fmt.Sprint("sequences=", count), func(b *testing.B) {

@@ -1,7 +1,6 @@
 package kernel
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -102,10 +101,12 @@ func (c *Config) startOnCPU(ctx context.Context, host engine.Host, plan program.
 	if err != nil {
 		return err
 	}
-	plan.Layout.Lanes = cmp.Or(c.Lanes, host.Cores)
-	e.loaded.Lanes = plan.Layout.Lanes
-	e.running, err = cpu.Start(plan)
-	return err
+	k, err := cpu.Start(plan, host.Cores)
+	if err != nil {
+		return err
+	}
+	e.running, e.loaded.Lanes = k, k.Lanes
+	return nil
 }
 
 func (c *Config) startOnGPU(ctx context.Context, host engine.Host, plan program.Plan, e *kernelEngine) error {

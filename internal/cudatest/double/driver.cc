@@ -192,6 +192,7 @@ int cuMemHostGetDevicePointer_v2(void** address, void* memory, unsigned) {
 int cuMemsetD8_v2(void* to, unsigned char value, size_t bytes) { return memset(to, value, bytes), idle_call(); }
 int cuMemcpyHtoD_v2(void* to, const void* from, size_t bytes) { return memcpy(to, from, bytes), idle_call(); }
 int cuMemcpyDtoH_v2(void* to, const void* from, size_t bytes) { return memcpy(to, from, bytes), idle_call(); }
+int cuMemcpyDtoD_v2(void* to, const void* from, size_t bytes) { return memcpy(to, from, bytes), idle_call(); }
 int cuStreamCreate(void** stream, unsigned) { return *stream = &running, idle_call(); }
 int cuStreamQuery(void*) { return !has_context ? no_context : faulted ? bad_address : running ? not_ready : ok; }
 

@@ -1,7 +1,8 @@
-// Package cpu keeps a kernel resident on threads of this process, one a lane.
+// Package cpu keeps a kernel resident on threads of this process.
 package cpu
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -21,33 +22,34 @@ import (
 	"github.com/nomad-caravan/caravan/driver/internal/kernel/ring"
 )
 
-// A lane spins for longer than it takes to wake the host. If it did not, two
-// ends that had both parked once would go on waking each other for ever.
+// Each end spins for longer than it takes to wake the other. If not, two ends
+// that had both parked once would go on waking each other for ever.
 const (
-	hostSpin = 20 * time.Microsecond
+	hostSpin = 150 * time.Microsecond
 	laneSpin = 100 * time.Microsecond
 )
 
 // Kernel is a running kernel.
 type Kernel struct {
 	*ring.Ring
+	Lanes int
 
 	library     uintptr
 	start, join func(*thread) int32
 	mappings    [][]byte
 	pins        runtime.Pinner
-	threads     []*thread
+	teams       [][]thread
 }
 
 // thread mirrors Thread in caravan/entry.h.
 type thread struct {
-	launch *program.Launch
-	lane   uint64
-	_      uintptr
+	launch              *program.Launch
+	lane, block, blocks int32
+	_                   uintptr
 }
 
-// Start loads the resident data and starts the layout's lanes.
-func Start(plan program.Plan) (_ *Kernel, err error) {
+// Start loads the resident data and starts the lanes, on that many cores.
+func Start(plan program.Plan, cores int) (_ *Kernel, err error) {
 	k := new(Kernel)
 	defer func() {
 		if err != nil {
@@ -58,20 +60,37 @@ func Start(plan program.Plan) (_ *Kernel, err error) {
 	if err != nil {
 		return nil, engine.Permanent(fmt.Errorf("kernel.source: %w", err))
 	}
+	lanes, blocks := divide(cores, plan, manifest)
+	k.Lanes, plan.Layout.Lanes = lanes, lanes
 	launch := new(program.Launch)
-	if err := k.allocate(plan, manifest, launch); err != nil {
+	if err := k.allocate(plan, manifest.WorkspaceBytes(blocks), launch); err != nil {
 		return nil, err
 	}
 	k.pins.Pin(launch)
-	for lane := range plan.Layout.Lanes {
-		t := &thread{launch: launch, lane: uint64(lane)}
-		k.pins.Pin(t)
-		if errno := k.start(t); errno != 0 {
+	for lane := range lanes {
+		team := make([]thread, blocks)
+		for block := range team {
+			team[block] = thread{launch: launch, lane: int32(lane), block: int32(block), blocks: int32(blocks)}
+		}
+		k.pins.Pin(&team[0])
+		k.teams = append(k.teams, team)
+		if errno := k.start(&team[0]); errno != 0 {
 			return nil, fmt.Errorf("start lane %d: %w", lane, syscall.Errno(errno))
 		}
-		k.threads = append(k.threads, t)
 	}
 	return k, nil
+}
+
+// divide returns the lanes, and the threads in each one's team. Batches do best side by
+// side. But a sequence's steps come one after another, so only a team can speed them up.
+func divide(cores int, plan program.Plan, manifest program.Manifest) (lanes, blocks int) {
+	if manifest.WholeCard == 0 {
+		return cmp.Or(plan.Layout.Lanes, cores), 1
+	}
+	if lanes = cmp.Or(plan.Layout.Lanes, cores); plan.Signature.Generates() {
+		lanes = cmp.Or(plan.Layout.Lanes, 1)
+	}
+	return lanes, max(1, cores/lanes)
 }
 
 func (k *Kernel) load(plan program.Plan) (manifest program.Manifest, err error) {
@@ -98,7 +117,7 @@ func (k *Kernel) load(plan program.Plan) (manifest program.Manifest, err error) 
 	return manifest, manifest.Check(plan.Signature)
 }
 
-func (k *Kernel) allocate(plan program.Plan, manifest program.Manifest, launch *program.Launch) error {
+func (k *Kernel) allocate(plan program.Plan, workspaceBytes int, launch *program.Launch) error {
 	layout, page := plan.Layout, os.Getpagesize()
 	memory, err := k.mmap(layout.Bytes())
 	if err != nil {
@@ -119,7 +138,7 @@ func (k *Kernel) allocate(plan program.Plan, manifest program.Manifest, launch *
 	}
 	k.Ring = ring.New(memory, layout, ring.Futex(spin))
 
-	workspaces, err := k.mmap(layout.Lanes * manifest.WorkspaceBytes(1))
+	workspaces, err := k.mmap(layout.Lanes * workspaceBytes)
 	if err != nil {
 		return fmt.Errorf("allocate scratch: %w", err)
 	}
@@ -128,7 +147,7 @@ func (k *Kernel) allocate(plan program.Plan, manifest program.Manifest, launch *
 		_ = unix.Madvise(workspaces, unix.MADV_HUGEPAGE)
 		clear(workspaces)
 	}
-	launch.Workspaces, launch.WorkspaceBytes = address(workspaces), uintptr(manifest.WorkspaceBytes(1))
+	launch.Workspaces, launch.WorkspaceBytes = address(workspaces), uintptr(workspaceBytes)
 
 	for i, resident := range plan.Resident {
 		data, err := k.loadResident(resident)
@@ -170,9 +189,9 @@ func (k *Kernel) Close() error {
 	if k.Ring != nil {
 		k.Stop()
 	}
-	for _, t := range k.threads {
-		if errno := k.join(t); errno != 0 {
-			return fmt.Errorf("stop lane %d: %w", t.lane, syscall.Errno(errno))
+	for lane, team := range k.teams {
+		if errno := k.join(&team[0]); errno != 0 {
+			return fmt.Errorf("stop lane %d: %w", lane, syscall.Errno(errno))
 		}
 	}
 	k.pins.Unpin()

@@ -42,3 +42,19 @@ func (c *Card) TimeLaunches(ctx context.Context, compiler program.Compiler, n in
 		return err
 	})
 }
+
+// TimeCopies copies that many bytes within the card, n times over. Nothing moves them faster.
+func (c *Card) TimeCopies(bytes, n int) ([]time.Duration, error) {
+	times := make([]time.Duration, n)
+	return times, c.use(func() error {
+		d := c.driver
+		var from, to uintptr
+		err := errors.Join(d.Alloc(&from, uintptr(bytes)), d.Alloc(&to, uintptr(bytes)))
+		for i := 0; i < n && err == nil; i++ {
+			start := time.Now()
+			err = errors.Join(d.Copy(to, from, uintptr(bytes)), d.Synchronize())
+			times[i] = time.Since(start)
+		}
+		return err
+	})
+}

@@ -36,6 +36,7 @@ type driver struct {
 	Fill        func(address uintptr, value uint8, bytes uintptr) error  `symbol:"cuMemsetD8_v2"`
 	Upload      func(to uintptr, from *byte, bytes uintptr) error        `symbol:"cuMemcpyHtoD_v2"`
 	Download    func(to unsafe.Pointer, from, bytes uintptr) error       `symbol:"cuMemcpyDtoH_v2"`
+	Copy        func(to, from, bytes uintptr) error                      `symbol:"cuMemcpyDtoD_v2"`
 	HostAlloc   func(memory **byte, bytes uintptr, flags uint32) error   `symbol:"cuMemHostAlloc"`
 	HostAddress func(address *uintptr, memory *byte, flags uint32) error `symbol:"cuMemHostGetDevicePointer_v2"`
 

@@ -18,8 +18,8 @@ const (
 func Futex(spin time.Duration) Await {
 	return func(s *Slot) error {
 		s.lane.wake()
-		if s.Spin(spin) {
-			return nil
+		for start := time.Now(); !s.Done() && time.Since(start) < spin; {
+			_, _ = unix.RawSyscallNoError(unix.SYS_SCHED_YIELD, 0, 0, 0) // The lane may need this core.
 		}
 		receipt, waiting := &s.lane.receipt[s.index], &s.lane.waiting[s.index]
 		waiting.Store(1)

@@ -10,8 +10,8 @@
 //   CARAVAN_KERNEL(twice);
 //
 // A team of threads runs it, and all of them must return. On a GPU the team is
-// one block, or every block of the card. On the CPU it is one thread, in a warp
-// and a block of its own. CARAVAN_CUDA is 1 on a GPU and 0 on the CPU.
+// one block, or every block of the card. On the CPU a block, like a warp, is one
+// thread. CARAVAN_CUDA is 1 on a GPU and 0 on the CPU.
 #pragma once
 
 #include <caravan/platform.h>  // CARAVAN_CUDA, caravan::warp_size, the fixed-width integers
@@ -79,6 +79,7 @@ struct Batch {
 
 struct Options {
   // Run one batch at a time on the whole card, and not a batch on each block.
+  // On the CPU, the lanes share out the task's cores, a block to each core.
   bool whole_card = false;
   // The threads in a block on a GPU: a multiple of 32, up to 1024.
   int block_threads = 256;

@@ -1,6 +1,10 @@
-// CUDA's built-ins for a team of one thread, so that a kernel's source compiles
+// CUDA's built-ins for a block of one thread, so that a kernel's source compiles
 // unchanged with the system's C++ compiler.
 #pragma once
+
+// This leaves out libstdc++'s Bessel functions and their kind, which CUDA has in another
+// form. To parse them takes longer than to compile a small kernel.
+#define _GLIBCXX_BITS_SPECFUN_H
 
 #include <float.h>
 #include <math.h>

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <linux/futex.h>
+#include <sched.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -20,22 +21,17 @@ inline uint64_t now_ns() {
   return now.tv_sec * 1'000'000'000ull + now.tv_nsec;
 }
 
-inline void back_off(uint64_t) {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
 // Each side stores its own word before it loads the other's, in one total order,
 // so at least one of them sees that it must not sleep, or must wake the other.
 class Waiter {
  public:
-  Waiter(Lane& lane, uint64_t spin_ns) : lane_(lane), park_at_(now_ns() + spin_ns) {}
+  // It spins only if the last wait was short. Otherwise it would take a core from those
+  // who are busy with its last answer.
+  Waiter(Lane& lane, uint64_t spin_ns) : lane_(lane), began_(now_ns()), park_at_(began_ + (last_ns < spin_ns ? spin_ns : 0)) {}
+  ~Waiter() { last_ns = now_ns() - began_; }
 
   void rest(uint64_t doorbell) {
-    if (now_ns() < park_at_) return back_off(0);
+    if (now_ns() < park_at_) return (void)sched_yield();
     const uint32_t wakes = __atomic_load_n(&lane_.wakes, __ATOMIC_SEQ_CST);
     __atomic_store_n(&lane_.parked, 1, __ATOMIC_SEQ_CST);
     if (__atomic_load_n(&lane_.doorbell, __ATOMIC_SEQ_CST) == doorbell)
@@ -45,7 +41,38 @@ class Waiter {
 
  private:
   Lane& lane_;
-  const uint64_t park_at_;
+  const uint64_t began_, park_at_;
+  static inline thread_local uint64_t last_ns = 0;
+};
+
+// The threads of a team meet here. Most waits are far shorter than a wake-up.
+class Barrier {
+ public:
+  void meet(uint32_t threads) {
+    if (threads == 1) return;
+    const uint32_t round = __atomic_load_n(&round_, __ATOMIC_RELAXED);
+    if (__atomic_add_fetch(&arrived_, 1, __ATOMIC_ACQ_REL) == threads) {
+      __atomic_store_n(&arrived_, 0, __ATOMIC_RELAXED);
+      __atomic_store_n(&round_, round + 1, __ATOMIC_SEQ_CST);
+      if (__atomic_load_n(&parked_, __ATOMIC_SEQ_CST)) syscall(SYS_futex, &round_, FUTEX_WAKE_PRIVATE, threads);
+      return;
+    }
+    for (const uint64_t park_at = now_ns() + spin_ns; __atomic_load_n(&round_, __ATOMIC_ACQUIRE) == round;) {
+      if (now_ns() < park_at) sched_yield();  // The thread that is awaited may need this core.
+      else park(round);
+    }
+  }
+
+ private:
+  static constexpr uint64_t spin_ns = 1'000'000;
+
+  void park(uint32_t round) {
+    __atomic_add_fetch(&parked_, 1, __ATOMIC_SEQ_CST);
+    syscall(SYS_futex, &round_, FUTEX_WAIT_PRIVATE, round, nullptr);
+    __atomic_sub_fetch(&parked_, 1, __ATOMIC_SEQ_CST);
+  }
+
+  uint32_t arrived_, round_, parked_;
 };
 
 inline void publish(Lane& lane, int slot, uint32_t receipt) {

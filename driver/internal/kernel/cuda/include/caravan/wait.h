@@ -17,6 +17,22 @@ class Waiter {
   uint64_t polls_ = 0;
 };
 
+// One thread of each block meets the others here.
+class Barrier {
+ public:
+  __device__ void meet(int blocks) {
+    __threadfence();
+    const unsigned long long everyone = (atomicAdd(&arrivals_, 1ull) / blocks + 1) * blocks;
+    // A volatile read and one fence: an acquiring read would empty the SM's
+    // cache on every poll, under a block that is still working.
+    for (uint64_t polls = 0; *static_cast<volatile unsigned long long*>(&arrivals_) < everyone; polls++) back_off(polls);
+    __threadfence();
+  }
+
+ private:
+  unsigned long long arrivals_;  // ever
+};
+
 __device__ inline void publish(Lane& lane, int slot, uint32_t receipt) { store_release(lane.receipt[slot], receipt); }
 
 }  // namespace caravan::detail

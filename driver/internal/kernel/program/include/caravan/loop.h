@@ -7,7 +7,7 @@
 
 namespace caravan::detail {
 
-constexpr bool whole_card = CARAVAN_CUDA && caravan_options.whole_card;
+constexpr bool whole_card = caravan_options.whole_card;
 constexpr int block_threads = caravan_options.block_threads;
 constexpr uint64_t scratch_bytes = aligned(caravan_options.scratch);
 constexpr uint64_t block_scratch_bytes = aligned(caravan_options.block_scratch);
@@ -20,7 +20,7 @@ struct Job {
 };
 
 struct Team {
-  unsigned long long arrivals;  // at barriers, ever
+  Barrier barrier;
   Job job;
   const char* failure;
   uint32_t overran;
@@ -173,15 +173,7 @@ __device__ inline void serve(const Launch& launch, int lane, int block, int bloc
 __device__ inline void caravan::Batch::sync() const {
   __syncthreads();
   if constexpr (detail::whole_card) {
-    if (threadIdx.x == 0) {
-      __threadfence();
-      const unsigned long long everyone = (atomicAdd(&team_->arrivals, 1ull) / blocks + 1) * blocks;
-      // A volatile read and one fence: an acquiring read would empty the SM's
-      // cache on every poll, under a block that is still working.
-      for (uint64_t polls = 0; *static_cast<volatile unsigned long long*>(&team_->arrivals) < everyone; polls++)
-        detail::back_off(polls);
-      __threadfence();
-    }
+    if (threadIdx.x == 0) team_->barrier.meet(blocks);
     __syncthreads();
   }
 }
