@@ -33,14 +33,38 @@ func (m *machine) llama(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := m.generate(g, model); err != nil {
+	prompt, tokens := model.Encode("the"), min(m.batches/10_000+2, model.Context/2)
+	alone, err := m.generate(g, model, prompt, tokens)
+	if err == nil {
+		err = g.Close()
+	}
+	if err != nil {
 		return err
 	}
-	return g.Close()
+
+	args := []any{"llama", checkpoint, tokens}
+	for _, token := range prompt {
+		args = append(args, token)
+	}
+	peer, ok := m.pytorch(ctx, args...)
+	if !ok {
+		return nil
+	}
+	if err := model.CheckGreedy(prompt, peer.IDs); err != nil {
+		return fmt.Errorf("in PyTorch: %w", err)
+	}
+	ratio := peer.Seconds / alone.Seconds()
+	fmt.Printf("PyTorch %s, 1 at once: %.0f tokens/s\n", peer.Version, float64(tokens)/peer.Seconds)
+	printTarget("kernel / PyTorch", ratio, leastLlamaPerPyTorch, ratio >= leastLlamaPerPyTorch)
+	return nil
 }
 
-func (m *machine) generate(g *kernel.Generator, model *refllama.Model) error {
-	prompt, tokens := model.Encode("the"), min(m.batches/10_000+2, model.Context/2)
+// generate returns the time that one sequence takes alone.
+func (m *machine) generate(g *kernel.Generator, model *refllama.Model, prompt []int32, tokens int) (alone time.Duration, _ error) {
+	sampled := &kernel.Sequence{Prompt: prompt, Sampling: replica.Sampling{Temperature: 0.8, TopP: 0.9, Seed: 1}, Want: tokens}
+	if err := g.Rehearse(0, m.host.MaxRows, sampled); err != nil {
+		return 0, err
+	}
 	var first []int32
 	for _, count := range []int{1, 16} {
 		sequences, start := make([]*kernel.Sequence, count), time.Now()
@@ -48,23 +72,20 @@ func (m *machine) generate(g *kernel.Generator, model *refllama.Model) error {
 			sequences[i] = &kernel.Sequence{Prompt: prompt, Sampling: kernel.Greedy, Want: tokens}
 		}
 		if err := g.Rehearse(0, m.host.MaxRows, sequences...); err != nil {
-			return err
+			return 0, err
 		}
+		took := time.Since(start)
 		fmt.Printf("%s of weights, %d at once: %.0f tokens/s\n",
-			humanize.Bytes(uint64(g.Describe().Resident[0].Bytes)), count, float64(count*tokens)/time.Since(start).Seconds())
+			humanize.Bytes(uint64(g.Describe().Resident[0].Bytes)), count, float64(count*tokens)/took.Seconds())
 		if first == nil {
-			first = sequences[0].Generated
+			first, alone = sequences[0].Generated, took
 		}
 		if i := slices.IndexFunc(sequences, func(s *kernel.Sequence) bool { return !slices.Equal(s.Generated, first) }); i >= 0 {
-			return fmt.Errorf("sequence %d of %d is %v, and alone it is %v", i, count, sequences[i].Generated, first)
+			return 0, fmt.Errorf("sequence %d of %d is %v, and alone it is %v", i, count, sequences[i].Generated, first)
 		}
 	}
 	if err := model.CheckGreedy(prompt, first); err != nil {
-		return err
+		return 0, err
 	}
-	sampled := &kernel.Sequence{Prompt: prompt, Sampling: replica.Sampling{Temperature: 0.8, TopP: 0.9, Seed: 1}, Want: tokens}
-	if err := g.Rehearse(0, m.host.MaxRows, sampled); err != nil {
-		return err
-	}
-	return g.CheckExact(sampled)
+	return alone, g.CheckExact(sampled)
 }

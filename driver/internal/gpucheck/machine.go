@@ -21,7 +21,7 @@ const echoWidth = 16
 
 // machine is the card under test, and what a worker on it would be given.
 type machine struct {
-	examples         string
+	examples, python string
 	batches, vectors int
 	tinyLlama        bool
 

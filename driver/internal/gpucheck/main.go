@@ -65,6 +65,7 @@ func main() {
 	flag.IntVar(&m.batches, "batches", 1_000_000, "batches to send through reused slots; other checks send a fraction")
 	flag.IntVar(&m.vectors, "vectors", 1_000_000, "vectors to search")
 	flag.BoolVar(&m.tinyLlama, "tiny-llama", false, "give the llama example a model of 16 kB, and not of 105 MB")
+	flag.StringVar(&m.python, "python", "python3", "a Python that has PyTorch, to measure the examples beside")
 	only := flag.String("only", "", "make only the checks whose names match this regular expression")
 	child := flag.String("child", "", "make one check in this process")
 	flag.Parse()

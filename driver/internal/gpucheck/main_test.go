@@ -25,7 +25,7 @@ func TestMain(m *testing.M) {
 
 func gpuCheck(t *testing.T, libraries string, args ...string) (string, error) {
 	t.Helper()
-	cmd := exec.Command(os.Args[0], append([]string{"-examples", testenv.Path(t, "examples"), "-batches", "100", "-vectors", "30", "-tiny-llama"}, args...)...)
+	cmd := exec.Command(os.Args[0], append([]string{"-examples", testenv.Path(t, "examples"), "-batches", "100", "-vectors", "30", "-tiny-llama", "-python", "false"}, args...)...)
 	cmd.Env = append(os.Environ(), "GPU_CHECK_TEST_MAIN=1", "LD_LIBRARY_PATH="+libraries, "CUDA_VISIBLE_DEVICES=")
 	output, err := cmd.CombinedOutput()
 	return string(output), err
@@ -69,7 +69,7 @@ func TestEveryCheckThatTheDoublesAllowPasses(t *testing.T) {
 		only += "|nvml" // A real nvidia-smi would disagree with the double.
 	}
 	report, err := gpuCheck(t, doubles(t), "-only", only)
-	wantLines(t, report, "on Test double (sm_90, 2 SMs)", "ring / launch", "CUDA_ERROR_ILLEGAL_ADDRESS", "a kernel on a share: utilization", " 0 failed, 0 not run")
+	wantLines(t, report, "on Test double (sm_90, 2 SMs)", "ring / launch", "search / bandwidth", "PyTorch is not measured", "CUDA_ERROR_ILLEGAL_ADDRESS", "a kernel on a share: utilization", " 0 failed, 0 not run")
 	if err != nil {
 		t.Error(err)
 	}

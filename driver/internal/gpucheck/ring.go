@@ -72,8 +72,9 @@ func (m *machine) latency(ctx context.Context) error {
 		return err
 	}
 	launch := sorted(times)
-	fmt.Printf("64 bytes each way through the ring: %v\nan empty kernel, launched and waited for: %v\nring / launch: %.2f\n",
-		ring, launch, ring.median().Seconds()/launch.median().Seconds())
+	fmt.Printf("64 bytes each way through the ring: %v\nan empty kernel, launched and waited for: %v\n", ring, launch)
+	ratio := ring.median().Seconds() / launch.median().Seconds()
+	printTarget("ring / launch", ratio, mostRingPerLaunch, ratio <= mostRingPerLaunch)
 	return nil
 }
 
