@@ -73,13 +73,32 @@ func (q *queue) Due(now time.Time, room Hint) (at time.Time, ok bool) {
 		case !ok || d.patience.Before(at):
 			at, ok = d.patience, true
 		}
-		return due
+		// Without this, each arrival would walk past all the others that wait for a batch to fill.
+		return due || q.cannotFill(room) && !at.After(q.leastPatience())
 	})
 	return at, ok
 }
 
+func (q *queue) cannotFill(room Hint) bool { return room.Requests == 0 && q.stats.Size < room.Size }
+
+func (q *queue) leastPatience() time.Time {
+	if q.soonest.IsZero() {
+		for i := range q.lines {
+			for at := q.lines[i].Front(); at != nil; at = at.Next() {
+				if patience := q.patience(entryAt(at)); q.soonest.IsZero() || patience.Before(q.soonest) {
+					q.soonest = patience
+				}
+			}
+		}
+	}
+	return q.soonest
+}
+
 // choose returns the first class whose batch is due, if the room takes that batch.
 func (q *queue) choose(now time.Time, room Hint) (chosen string, ok bool) {
+	if room.FullOnly && q.cannotFill(room) { // Most arrivals then cost no walk.
+		return "", false
+	}
 	rank := -1
 	q.survey(now, room, func(class string, d draft, due bool) bool {
 		if due && (rank < 0 || d.rank <= rank) {

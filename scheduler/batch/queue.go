@@ -20,6 +20,8 @@ type queue struct {
 	ended     []Status
 	arrivals  uint64
 	stats     Stats
+	// soonest is the least patience in the lines, or zero if that must be worked out again.
+	soonest time.Time
 }
 
 type entry struct {
@@ -40,7 +42,7 @@ func (q *queue) Config() Config { return q.config }
 func (q *queue) Configure(c Config) error {
 	err := c.validate()
 	if err == nil {
-		q.config = c
+		q.config, q.soonest = c, time.Time{}
 	}
 	return err
 }
@@ -240,7 +242,7 @@ func (q *queue) end(now time.Time, e *entry, s State, err error) {
 func (q *queue) move(e *entry, to State) {
 	*q.stats.of(e.State)--
 	*q.stats.of(to)++
-	e.State = to
+	e.State, q.soonest = to, time.Time{}
 }
 
 func (s *Stats) of(state State) *int {
@@ -269,13 +271,16 @@ func (q *queue) join(e *entry) {
 	for ahead := e.place.Prev(); ahead != nil && entryAt(ahead).arrival > e.arrival; ahead = e.place.Prev() {
 		line.MoveBefore(e.place, ahead)
 	}
+	if q.patience(e).Before(q.soonest) {
+		q.soonest = q.patience(e)
+	}
 	q.stats.Size += e.Request.Size - e.given
 	q.stats.Bytes += e.Request.Bytes
 }
 
 func (q *queue) leave(e *entry) {
 	q.line(e.Request.Priority).Remove(e.place)
-	e.place = nil
+	e.place, q.soonest = nil, time.Time{}
 	q.stats.Size -= e.Request.Size - e.given
 	q.stats.Bytes -= e.Request.Bytes
 }
