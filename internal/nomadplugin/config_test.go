@@ -23,14 +23,12 @@ type testLimits struct {
 }
 
 type testConfig struct {
-	Enabled bool              `config:"enabled" default:"true"`
-	Addr    netip.Addr        `config:"addr"`
-	Shape   []int64           `config:"shape"`
-	Ratio   float64           `config:"ratio"`
-	Limits  testLimits        `config:"limits"`
-	Extra   *testLimits       `config:"extra"`
-	Hooks   []testHook        `config:"hook"`
-	Env     map[string]string `config:"env"`
+	Enabled bool        `config:"enabled" default:"true"`
+	Addr    netip.Addr  `config:"addr"`
+	Shape   []int64     `config:"shape"`
+	Limits  testLimits  `config:"limits"`
+	Extra   *testLimits `config:"extra"`
+	Hooks   []testHook  `config:"hook"`
 }
 
 type tree = map[string]any
@@ -49,10 +47,10 @@ func TestSchemaFollowsTheStruct(t *testing.T) {
 	hook := specs["hook"].GetBlockList().GetNested().GetObject().GetAttributes()
 	got := []any{
 		specs["enabled"].GetAttr().GetType(), specs["addr"].GetAttr().GetType(), specs["shape"].GetAttr().GetType(),
-		specs["limits"].GetBlock().GetName(), specs["extra"].GetBlock().GetName(), specs["env"].GetBlockAttrs().GetType(),
+		specs["limits"].GetBlock().GetName(), specs["extra"].GetBlock().GetName(),
 		hook["on"].GetAttr().GetRequired(), hook["timeout"].GetAttr().GetType(),
 	}
-	want := []any{"bool", "string", "list(number)", "limits", "extra", "string", true, "string"}
+	want := []any{"bool", "string", "list(number)", "limits", "extra", true, "string"}
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Error(diff)
 	}
@@ -68,12 +66,12 @@ func TestDecode(t *testing.T) {
 		"omitted keys": {tree{"enabled": nil, "limits": nil, "extra": nil}, defaults},
 		"every kind": {
 			tree{
-				"enabled": false, "addr": "127.0.0.1", "shape": []any{int8(-1), uint16(384), 2e6}, "ratio": 0.5,
-				"limits": tree{"rows": 0}, "extra": []any{tree{}}, "hook": []any{tree{"on": "prestop"}}, "env": tree{"A": "b"},
+				"enabled": false, "addr": "127.0.0.1", "shape": []any{int8(-1), uint16(384), 2e6},
+				"limits": tree{"rows": 0}, "extra": []any{tree{}}, "hook": []any{tree{"on": "prestop"}},
 			},
 			testConfig{
-				Addr: netip.MustParseAddr("127.0.0.1"), Shape: []int64{-1, 384, 2e6}, Ratio: 0.5, Extra: &testLimits{Rows: 32},
-				Hooks: []testHook{{"prestop", 10 * time.Second}}, Env: map[string]string{"A": "b"},
+				Addr: netip.MustParseAddr("127.0.0.1"), Shape: []int64{-1, 384, 2e6}, Extra: &testLimits{Rows: 32},
+				Hooks: []testHook{{"prestop", 10 * time.Second}},
 			},
 		},
 	} {

@@ -76,7 +76,7 @@ func decodeValue(dst reflect.Value, value any, path string) error {
 			return fmt.Errorf("%s: want a list", path)
 		}
 		return decodeList(dst, list, path)
-	case isBlock(t), t.Kind() == reflect.Map:
+	case isBlock(t):
 		// Outside Nomad's evaluation, a block is a list of one.
 		if isList && len(list) == 1 {
 			return decodeValue(dst, list[0], path)
@@ -84,10 +84,7 @@ func decodeValue(dst reflect.Value, value any, path string) error {
 		if !isTree {
 			return fmt.Errorf("%s: want one block", path)
 		}
-		if isBlock(t) {
-			return decodeBlock(dst, tree, path+".")
-		}
-		return decodeMap(dst, tree, path)
+		return decodeBlock(dst, tree, path+".")
 	case value == nil, isList, isTree:
 		return fmt.Errorf("%s: want a %s", path, hclType(t))
 	}
@@ -103,18 +100,6 @@ func decodeList(dst reflect.Value, list []any, path string) error {
 		if err := decodeValue(dst.Index(i), item, fmt.Sprintf("%s[%d]", path, i)); err != nil {
 			return err
 		}
-	}
-	return nil
-}
-
-func decodeMap(dst reflect.Value, tree map[string]any, path string) error {
-	dst.Set(reflect.MakeMap(dst.Type()))
-	for key, value := range tree {
-		item := reflect.New(dst.Type().Elem()).Elem()
-		if err := decodeValue(item, value, path+"."+key); err != nil {
-			return err
-		}
-		dst.SetMapIndex(reflect.ValueOf(key), item)
 	}
 	return nil
 }
@@ -165,10 +150,6 @@ func decodeKind(dst reflect.Value, text string) (want string, err error) {
 		n, err := strconv.ParseUint(text, 10, dst.Type().Bits())
 		dst.SetUint(n)
 		return "a whole number, 0 or more", err
-	case dst.CanFloat():
-		n, err := strconv.ParseFloat(text, dst.Type().Bits())
-		dst.SetFloat(n)
-		return "a number", err
 	}
 	dst.SetString(text)
 	return "", nil

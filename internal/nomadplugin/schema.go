@@ -15,13 +15,12 @@ import (
 // sends, so the struct is the config's only definition:
 //
 //	type Config struct {
-//		Source  string            `config:"source,required"`
-//		Timeout time.Duration     `config:"timeout" default:"10s"`
-//		Shape   []int64           `config:"shape"`
-//		Limits  Limits            `config:"limits"` // a block; its defaults hold when it is omitted
-//		Server  *Server           `config:"server"` // a block; nil when omitted
-//		Hooks   []Hook            `config:"hook"`   // a block that may repeat
-//		Env     map[string]string `config:"env"`    // a block of free keys
+//		Source  string        `config:"source,required"`
+//		Timeout time.Duration `config:"timeout" default:"10s"`
+//		Shape   []int64       `config:"shape"`
+//		Limits  Limits        `config:"limits"` // a block; its defaults hold when it is omitted
+//		Server  *Server       `config:"server"` // a block; nil when omitted
+//		Hooks   []Hook        `config:"hook"`   // a block that may repeat
 //	}
 //
 // Durations and [encoding.TextUnmarshaler]s are written as strings. Fields with
@@ -66,9 +65,6 @@ func (f field) spec() *pb.Spec {
 		return &pb.Spec{Kind: &pb.Spec_Block{Block: &pb.SpecBlock{Name: f.key, Required: f.required, Nested: objectSpec(t)}}}
 	case t.Kind() == reflect.Slice && isBlock(t.Elem()):
 		return &pb.Spec{Kind: &pb.Spec_BlockList{BlockList: &pb.SpecBlockList{Name: f.key, Nested: objectSpec(t.Elem())}}}
-	case t.Kind() == reflect.Map:
-		// Not an attribute of type map: the jobspec parser wraps those in a list, which Nomad then rejects.
-		return &pb.Spec{Kind: &pb.Spec_BlockAttrs{BlockAttrs: &pb.SpecAttr{Name: f.key, Type: hclType(t.Elem()), Required: f.required}}}
 	default:
 		return &pb.Spec{Kind: &pb.Spec_Attr{Attr: &pb.SpecAttr{Name: f.key, Type: hclType(t), Required: f.required}}}
 	}
@@ -87,7 +83,7 @@ func hclType(t reflect.Type) string {
 		return "string"
 	case t.Kind() == reflect.Bool:
 		return "bool"
-	case zero.CanInt(), zero.CanUint(), zero.CanFloat():
+	case zero.CanInt(), zero.CanUint():
 		return "number"
 	case t.Kind() == reflect.Slice:
 		return "list(" + hclType(t.Elem()) + ")"
