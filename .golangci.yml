@@ -25,5 +25,7 @@ formatters:
   settings:
     goimports:
       local-prefixes: [github.com/nomad-caravan/caravan]
+issues:
+  max-same-issues: 0
 run:
   allow-serial-runners: true

@@ -15,6 +15,7 @@ import (
 
 	"github.com/nomad-caravan/caravan/device/internal/monitor"
 	"github.com/nomad-caravan/caravan/internal/nvml"
+	"github.com/nomad-caravan/caravan/internal/reservation"
 )
 
 func devicesCommand() *cobra.Command {
@@ -144,7 +145,7 @@ func survey(ctx context.Context, source configSource) (report, error) {
 	for _, o := range inv.offers {
 		deviceType, name := o.group()
 		r.Devices = append(r.Devices, deviceReport{
-			UUID: o.uuid, Model: o.model, Group: vendor + "/" + deviceType + "/" + name, Shares: o.shares, BusID: o.card.BusID,
+			UUID: o.uuid, Model: o.model, Group: reservation.Vendor + "/" + deviceType + "/" + name, Shares: o.shares, BusID: o.card.BusID,
 			Healthy: o.reason == "", Reason: o.reason, Attributes: o.attributes().strings(), Readings: o.sample,
 		})
 	}
@@ -168,9 +169,9 @@ func (r report) writeText(w io.Writer) error {
 		fmt.Fprintln(table, "UUID\tMODEL\tOFFERED AS\tMEMORY\tHEALTH")
 	}
 	for _, d := range r.Devices {
-		offered, memory, health := vendor+"/"+wholeType, notAvailable, "healthy"
+		offered, memory, health := reservation.Vendor+"/"+reservation.WholeType, notAvailable, "healthy"
 		if d.Shares > 0 {
-			offered = fmt.Sprintf("%d of %s/%s", d.Shares, vendor, sharedType)
+			offered = fmt.Sprintf("%d of %s/%s", d.Shares, reservation.Vendor, reservation.SharedType)
 		}
 		if m := d.Readings.Memory; m != nil {
 			memory = fmt.Sprintf("%d / %d MiB", m.Used/nvml.MiB, m.Total/nvml.MiB)

@@ -11,6 +11,7 @@ import (
 
 	"github.com/nomad-caravan/caravan/internal/nomadplugin"
 	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
+	"github.com/nomad-caravan/caravan/internal/reservation"
 )
 
 // groups gathers offers into Nomad's device groups, in the order of their first members.
@@ -33,7 +34,7 @@ func groups(offers []offer) [][]offer {
 func fingerprint(offers []offer) *pb.DeviceFingerprint {
 	f := &pb.DeviceFingerprint{}
 	for _, members := range groups(offers) {
-		group := &pb.DeviceGroup{Vendor: vendor, Attributes: groupAttributes(members)}
+		group := &pb.DeviceGroup{Vendor: reservation.Vendor, Attributes: groupAttributes(members)}
 		group.Type, group.Name = members[0].group()
 		var healthy int64
 		for _, o := range members {

@@ -11,14 +11,10 @@ import (
 
 	"github.com/nomad-caravan/caravan/device/internal/monitor"
 	"github.com/nomad-caravan/caravan/internal/nvml"
+	"github.com/nomad-caravan/caravan/internal/reservation"
 )
 
-const (
-	vendor       = "nvidia"
-	wholeType    = "gpu"
-	sharedType   = "vram"
-	notAvailable = "N/A"
-)
+const notAvailable = "N/A"
 
 // An offer is a card or a MIG instance as Nomad is to see it: one device, or
 // one for each share.
@@ -42,9 +38,9 @@ func (o offer) sameButForLoad(other offer) bool {
 // IDs a second time, and drivers have changed products' names before.
 func (o offer) group() (deviceType, name string) {
 	if o.shares > 0 {
-		return sharedType, o.uuid
+		return reservation.SharedType, o.uuid
 	}
-	return wholeType, o.model
+	return reservation.WholeType, o.model
 }
 
 // ids numbers shares from 0, so a change in a card's size touches only the last.

@@ -11,18 +11,15 @@ import (
 
 	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
 	"github.com/nomad-caravan/caravan/internal/nvml"
+	"github.com/nomad-caravan/caravan/internal/reservation"
 )
 
-const (
-	memoryState     = "Memory state"
-	gpuUtilization  = "GPU utilization"
-	memoryByProcess = "Memory by process"
-)
+const memoryByProcess = "Memory by process"
 
 func statistics(offers []offer) *pb.DeviceStatsResponse {
 	response := &pb.DeviceStatsResponse{}
 	for _, members := range groups(offers) {
-		group := &pb.DeviceGroupStats{Vendor: vendor, InstanceStats: map[string]*pb.DeviceStats{}}
+		group := &pb.DeviceGroupStats{Vendor: reservation.Vendor, InstanceStats: map[string]*pb.DeviceStats{}}
 		group.Type, group.Name = members[0].group()
 		for _, o := range members {
 			full, ids := o.stats(), o.ids()
@@ -56,13 +53,13 @@ func encoded(stats *pb.DeviceStats) *pb.DeviceStats {
 // ten times the work, and for eight cards ten thousand lines of `nomad node status -stats`.
 func briefly(full *pb.DeviceStats) *pb.DeviceStats {
 	kept := map[string]*pb.StatValue{}
-	for _, name := range []string{memoryState, gpuUtilization} {
+	for _, name := range []string{reservation.StatMemory, reservation.StatUtilization} {
 		value := full.Stats.Attributes[name]
 		kept[name] = &pb.StatValue{IntNumerator: value.IntNumerator, IntDenominator: value.IntDenominator, StringVal: value.StringVal, Unit: value.Unit}
 	}
 	summary := full.Summary
-	if summary == full.Stats.Attributes[memoryState] {
-		summary = kept[memoryState]
+	if summary == full.Stats.Attributes[reservation.StatMemory] {
+		summary = kept[reservation.StatMemory]
 	}
 	return &pb.DeviceStats{Summary: summary, Stats: &pb.StatObject{Attributes: kept}, Timestamp: full.Timestamp}
 }
@@ -70,23 +67,23 @@ func briefly(full *pb.DeviceStats) *pb.DeviceStats {
 func (o offer) stats() *pb.DeviceStats {
 	s := o.sample
 	object := &pb.StatObject{Attributes: map[string]*pb.StatValue{
-		"Power usage":            ratio(s.PowerW, o.card.PowerLimitW, "W", "Draw / limit"),
-		gpuUtilization:           number(s.GPUUtilization, "%", "Time in which a kernel ran"),
-		"Memory utilization":     number(s.MemoryUtilization, "%", "Time in which memory was read or written"),
-		"Encoder utilization":    number(s.EncoderUtilization, "%", "Time in which the video encoder ran"),
-		"Decoder utilization":    number(s.DecoderUtilization, "%", "Time in which the video decoder ran"),
-		"Temperature":            number(s.TemperatureC, "C", "Of the GPU"),
-		memoryState:              usage(s.Memory),
-		"BAR1 buffer state":      usage(s.BAR1),
-		"ECC L1 errors":          number(s.CorrectedL1, "#", "Corrected, since the driver started the GPU"),
-		"ECC L2 errors":          number(s.CorrectedL2, "#", "Corrected, since the driver started the GPU"),
-		"ECC memory errors":      number(s.CorrectedMemory, "#", "Corrected, since the driver started the GPU"),
-		"ECC uncorrected errors": number(s.Uncorrected, "#", "Since the driver started the GPU"),
-		"Throttling":             text(throttling(s.Throttling), "", "What holds the clocks down"),
-		"Health":                 text(cmp.Or(o.reason, "healthy"), "", "Or why the GPU takes no new tasks"),
+		reservation.StatPower:       ratio(s.PowerW, o.card.PowerLimitW, "W", "Draw / limit"),
+		reservation.StatUtilization: number(s.GPUUtilization, "%", "Time in which a kernel ran"),
+		"Memory utilization":        number(s.MemoryUtilization, "%", "Time in which memory was read or written"),
+		"Encoder utilization":       number(s.EncoderUtilization, "%", "Time in which the video encoder ran"),
+		"Decoder utilization":       number(s.DecoderUtilization, "%", "Time in which the video decoder ran"),
+		reservation.StatTemperature: number(s.TemperatureC, "C", "Of the GPU"),
+		reservation.StatMemory:      usage(s.Memory),
+		"BAR1 buffer state":         usage(s.BAR1),
+		"ECC L1 errors":             number(s.CorrectedL1, "#", "Corrected, since the driver started the GPU"),
+		"ECC L2 errors":             number(s.CorrectedL2, "#", "Corrected, since the driver started the GPU"),
+		"ECC memory errors":         number(s.CorrectedMemory, "#", "Corrected, since the driver started the GPU"),
+		"ECC uncorrected errors":    number(s.Uncorrected, "#", "Since the driver started the GPU"),
+		"Throttling":                text(throttling(s.Throttling), "", "What holds the clocks down"),
+		"Health":                    text(cmp.Or(o.reason, "healthy"), "", "Or why the GPU takes no new tasks"),
 	}}
 	addProcesses(object, s.Processes)
-	summary := object.Attributes[memoryState]
+	summary := object.Attributes[reservation.StatMemory]
 	if o.reason != "" {
 		// `nomad node status` prints the summary, and never the health description.
 		summary = text("unhealthy: "+o.reason, "", "Why the GPU takes no new tasks")

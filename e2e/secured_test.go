@@ -116,7 +116,7 @@ func aMissingPermissionIsNamed(t *testing.T, c *cluster.Cluster, _ *cluster.Sche
 func aReplicaAdmitsOnlyItsSchedulers(t *testing.T, c *cluster.Cluster, s *cluster.Scheduler) {
 	_, alloc := puppetJob{name: "guarded"}.serve(t, c, s)
 	url := "http://" + agent.Loopback(alloc.AllocatedResources.Shared.Ports[0].Value)
-	for path, want := range map[string]int{"/ready": http.StatusOK, "/description": http.StatusUnauthorized, "/frames": http.StatusUnauthorized} {
+	for path, want := range map[string]int{"/ready": http.StatusOK, "/metrics": http.StatusUnauthorized, "/frames": http.StatusUnauthorized} {
 		resp, err := cluster.Anonymous.Get(url + path)
 		if err != nil {
 			t.Fatal(err)

@@ -4,10 +4,8 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
-	"net/http/httptest"
 	"runtime"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -184,43 +182,4 @@ func BenchmarkOverload(b *testing.B) {
 			}
 		})
 	}
-}
-
-// BenchmarkEcho sets the whole JSON path, with its replica in this process,
-// beside a server that only decodes and encodes the same JSON.
-func BenchmarkEcho(b *testing.B) {
-	const clients, span = 64, time.Second
-	body := `{"inputs":[{"name":"x","datatype":"FP32","shape":[1,16],"data":[` + strings.Repeat("0.125,", 15) + `1]}]}`
-	web := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		var message struct {
-			Inputs []struct {
-				Name, Datatype string
-				Shape          []int
-				Data           []float32
-			}
-		}
-		_ = json.NewDecoder(r.Body).Decode(&message)
-		_ = json.NewEncoder(w).Encode(message)
-	}))
-	defer web.Close()
-	whole := startModel(b, echoing(tensor.FP32, 32, 16), echo)
-	bare := &rig{addr: web.Listener.Addr().String(), client: whole.client}
-
-	answers := map[*rig]*atomic.Int64{whole: {}, bare: {}}
-	for b.Loop() {
-		for _, r := range slices.Repeat([]*rig{whole, bare}, 3) {
-			var group sync.WaitGroup
-			for range clients {
-				group.Go(func() {
-					for start := time.Now(); time.Since(start) < span; answers[r].Add(1) {
-						r.post(b, body).want(b, http.StatusOK, "0.125,1]")
-					}
-				})
-			}
-			group.Wait()
-		}
-	}
-	b.ReportMetric(2*float64(answers[whole].Load())/b.Elapsed().Seconds(), "answers/s")
-	b.ReportMetric(2*float64(answers[bare].Load())/b.Elapsed().Seconds(), "bare-answers/s")
-	b.ReportMetric(float64(answers[whole].Load())/float64(answers[bare].Load()), "of-bare")
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/spf13/cobra"
 
+	"github.com/nomad-caravan/caravan/internal/heap"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/cli"
 	"github.com/nomad-caravan/caravan/scheduler/internal/infer"
@@ -35,8 +36,9 @@ func command(steps []pipeline.Definition) *cobra.Command {
 	var path, listen string
 	cmd := &cobra.Command{
 		Use:   "scheduler",
-		Short: "Serve the models that Nomad runs, over KServe v2",
-		Long: `Serve the models that Nomad runs, over KServe v2 (HTTP and gRPC on one port).
+		Short: "Serve the models that Nomad runs",
+		Long: `Serve the models that Nomad runs, over KServe v2 (HTTP and gRPC) and OpenAI's
+routes, all on one port.
 
 Replicas are the services that have the tag "caravan": in Nomad, at NOMAD_ADDR,
 and in Consul if CONSUL_HTTP_ADDR or the config file names one.`,
@@ -61,6 +63,7 @@ and in Consul if CONSUL_HTTP_ADDR or the config file names one.`,
 			}
 			defer listener.Close()
 			log := hclog.New(&hclog.LoggerOptions{Name: "scheduler", Level: hclog.LevelFromString(string(c.LogLevel)), Output: cmd.ErrOrStderr()})
+			defer heap.Reserve()()
 			return serve(cmd.Context(), c, listener, log)
 		},
 	}

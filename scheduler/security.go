@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/http"
 	"os"
 	"os/signal"
 	"sync"
@@ -147,13 +146,15 @@ func (cr *credentials) guard() gateway.Guard {
 	return gateway.Guard{AnyHost: cr.AllowAnonymous || cr.TLS.CertFile != ""}
 }
 
-// serve is [http.Server.Serve], with TLS if there is a certificate.
-func (cr *credentials) serve(server *http.Server, listener net.Listener) error {
+// secure adds TLS, if there is a certificate.
+func (cr *credentials) secure(listener net.Listener) net.Listener {
 	if cr.TLS.CertFile == "" {
-		return server.Serve(listener)
+		return listener
 	}
-	server.TLSConfig = &tls.Config{GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return cr.certificate.Load(), nil }}
-	return server.ServeTLS(listener, "", "")
+	return tls.NewListener(listener, &tls.Config{
+		NextProtos:     []string{"h2", "http/1.1"},
+		GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return cr.certificate.Load(), nil },
+	})
 }
 
 // warn says what is left open to a network.

@@ -19,6 +19,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
+	"github.com/nomad-caravan/caravan/internal/http1"
 	"github.com/nomad-caravan/caravan/internal/version"
 	"github.com/nomad-caravan/caravan/scheduler/internal/discovery"
 	"github.com/nomad-caravan/caravan/scheduler/internal/dispatch"
@@ -71,14 +72,17 @@ func serve(ctx context.Context, c config, listener net.Listener, log hclog.Logge
 	placing := newPlacer(c, dispatcher, sources, decisions.Observe, log)
 	defer watch(sources, dispatcher, placing)()
 
-	server := newServer(c, gateway.Config{
+	server, err := http1.NewServer(newServer(c, gateway.Config{
 		Dispatcher: dispatcher, Placer: placing, Guard: credentials.guard(), Metrics: registry, Monitor: decisions, Tracer: tracer,
-	}, sources, log)
+	}, sources, log), credentials.secure(listener))
+	if err != nil {
+		return err
+	}
 	defer server.Close()
 	log.Info("listening", "addr", listener.Addr(), "version", version.Number)
 	c.warn(listener.Addr(), log)
 	failed := make(chan error, 1)
-	go func() { failed <- credentials.serve(server, listener) }()
+	go func() { failed <- server.Serve() }()
 	select {
 	case err := <-failed:
 		return err

@@ -2,6 +2,7 @@ package replica
 
 import (
 	"bufio"
+	"bytes"
 	"context"
 	"crypto/tls"
 	"fmt"
@@ -44,6 +45,8 @@ type Conn struct {
 	reader *bufio.Reader
 	// records is nil without TLS. It saves each part of a frame a record and a system call of its own.
 	records *bufio.Writer
+	// raw is nil with TLS.
+	raw syscall.RawConn
 
 	mu      sync.Mutex
 	outbox  net.Buffers
@@ -59,6 +62,8 @@ func newConn(socket net.Conn, buffered *bufio.Reader) *Conn {
 	}
 	if encrypted, ok := c.socket.(*tls.Conn); ok {
 		c.socket, c.records = encrypted.NetConn(), bufio.NewWriter(encrypted)
+	} else if tcp, ok := c.socket.(*net.TCPConn); ok {
+		c.raw, _ = tcp.SyscallConn() // Without it, every write takes the longer way.
 	}
 	return c
 }
@@ -69,11 +74,11 @@ func Dial(ctx context.Context, addr string, pass *Pass) (*Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
 	defer cancel()
 	socket, err := dialer.DialContext(ctx, "tcp", addr)
+	if err == nil {
+		socket, err = pass.Encrypt(ctx, socket)
+	}
 	if err != nil {
 		return nil, err
-	}
-	if pass.encrypts() {
-		socket = tls.Client(socket, pass.issuer.tls)
 	}
 	c := newConn(socket, bufio.NewReader(socket))
 	stop := context.AfterFunc(ctx, func() { _ = c.fail(ctx.Err()) })
@@ -156,9 +161,37 @@ func (c *Conn) Send(messages ...Message) {
 			c.failLocked(err)
 		}
 	}
-	if !c.active && c.err == nil {
+	if c.active || c.err != nil {
+		return
+	}
+	if c.writeAtOnceLocked(); len(c.outbox) > 0 {
 		c.active = true
 		c.writing.Go(c.write)
+	}
+}
+
+var smallFrames = sync.Pool{New: func() any { return new([16 << 10]byte) }}
+
+// writeAtOnceLocked writes a few small frames, if the socket has room. To start
+// a goroutine for them would wake another thread, which takes longer.
+func (c *Conn) writeAtOnceLocked() {
+	if c.raw == nil {
+		return
+	}
+	buffer := smallFrames.Get().(*[16 << 10]byte)
+	defer smallFrames.Put(buffer)
+	small := buffer[:0]
+	for _, part := range c.outbox {
+		if len(small)+len(part) > cap(small) {
+			return
+		}
+		small = append(small, part...)
+	}
+	written := 0
+	_ = c.raw.Control(func(fd uintptr) { written, _ = unix.Write(int(fd), small) }) // The goroutine meets any error again.
+	clear(c.outbox)
+	if c.outbox = c.outbox[:0]; written < len(small) {
+		c.outbox = append(c.outbox, bytes.Clone(small[max(written, 0):]))
 	}
 }
 

@@ -1,7 +1,7 @@
 // Package replica is the protocol between a scheduler and a replica, with both
 // of its ends.
 //
-// A replica serves one port. [ReadyPath] and [DescriptionPath] are plain HTTP.
+// A replica serves one port. [ReadyPath] is plain HTTP.
 // A request for [FramesPath] upgrades to a stream of frames, each a
 // little-endian uint32 length, a kind byte, and that many bytes of message:
 //
@@ -38,9 +38,8 @@ const Version = 1
 
 // The routes on a replica's port.
 const (
-	ReadyPath       = "/ready"
-	DescriptionPath = "/description"
-	FramesPath      = "/frames"
+	ReadyPath  = "/ready"
+	FramesPath = "/frames"
 )
 
 const upgradeToken = "caravan-frames"

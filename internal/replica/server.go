@@ -2,7 +2,6 @@ package replica
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -63,13 +62,7 @@ type peer struct {
 func NewServer(log hclog.Logger) *Server {
 	mux := http.NewServeMux()
 	s := &Server{Handler: mux, log: log, answerTimeout: answerTimeout, drained: make(chan struct{}), peers: map[*peer]struct{}{}}
-	mux.HandleFunc("GET "+ReadyPath, s.whenReady(func(w io.Writer, _ *Description) error {
-		_, err := io.WriteString(w, "ready\n")
-		return err
-	}))
-	mux.HandleFunc("GET "+DescriptionPath, s.whenReady(func(w io.Writer, d *Description) error {
-		return json.NewEncoder(w).Encode(d)
-	}))
+	mux.HandleFunc("GET "+ReadyPath, s.tellReady)
 	mux.HandleFunc("GET "+FramesPath, s.upgrade)
 	s.routeCalls(mux)
 	return s
@@ -155,19 +148,17 @@ func (s *Server) setOwing(p *peer, owing bool) {
 	}
 }
 
-func (s *Server) whenReady(write func(io.Writer, *Description) error) http.HandlerFunc {
-	return func(w http.ResponseWriter, _ *http.Request) {
-		s.mu.Lock()
-		description, draining := s.description, s.draining
-		s.mu.Unlock()
-		switch {
-		case draining:
-			http.Error(w, "draining", http.StatusServiceUnavailable)
-		case description == nil:
-			http.Error(w, "starting", http.StatusServiceUnavailable)
-		default:
-			_ = write(w, description) // Only a client that left can make it fail.
-		}
+func (s *Server) tellReady(w http.ResponseWriter, _ *http.Request) {
+	s.mu.Lock()
+	description, draining := s.description, s.draining
+	s.mu.Unlock()
+	switch {
+	case draining:
+		http.Error(w, "draining", http.StatusServiceUnavailable)
+	case description == nil:
+		http.Error(w, "starting", http.StatusServiceUnavailable)
+	default:
+		fmt.Fprintln(w, "ready")
 	}
 }
 

@@ -1,11 +1,13 @@
 package replica
 
 import (
+	"context"
 	"crypto/ed25519"
 	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"strings"
 	"sync/atomic"
@@ -80,24 +82,37 @@ func (p *Pass) stamp(header http.Header, now time.Time) error {
 	return err
 }
 
-func (p *Pass) encrypts() bool { return p != nil && p.issuer.tls != nil }
+// Encrypt takes over a new connection to the replica, and adds TLS if the issuer encrypts.
+func (p *Pass) Encrypt(ctx context.Context, socket net.Conn) (net.Conn, error) {
+	if p == nil || p.issuer.tls == nil {
+		return socket, nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
+	defer cancel()
+	encrypted := tls.Client(socket, p.issuer.tls)
+	if err := encrypted.HandshakeContext(ctx); err != nil {
+		socket.Close()
+		return nil, fmt.Errorf("start TLS with the replica: %w", err)
+	}
+	return encrypted, nil
+}
 
-// Transport takes over base, for requests to the replica's http:// address. It
-// signs and encrypts them, and turns a refusal of the token into [ErrToken].
-func (p *Pass) Transport(base *http.Transport) http.RoundTripper {
-	base.TLSClientConfig, base.TLSHandshakeTimeout = p.issuer.tls, handshakeTimeout
+// Transport signs requests, and turns a refusal of the token into [ErrToken].
+// The connections of base must come through [Pass.Encrypt].
+func (p *Pass) Transport(base http.RoundTripper) http.RoundTripper {
+	if p == nil {
+		return base
+	}
 	return passTransport{p, base}
 }
 
 type passTransport struct {
 	pass *Pass
-	base *http.Transport
+	base http.RoundTripper
 }
 
 func (t passTransport) RoundTrip(req *http.Request) (*http.Response, error) {
-	if req = req.Clone(req.Context()); t.pass.encrypts() {
-		req.URL.Scheme = "https"
-	}
+	req = req.Clone(req.Context())
 	if err := t.pass.stamp(req.Header, time.Now()); err != nil {
 		return nil, err
 	}

@@ -2,6 +2,7 @@ package replica
 
 import (
 	"bytes"
+	"context"
 	"crypto/ed25519"
 	"errors"
 	"fmt"
@@ -104,10 +105,16 @@ func TestOnlyReadyIsOpenAndNoTokenReachesTheServer(t *testing.T) {
 		"only encrypted":           {passFor(t, nil, true, "ours"), false},
 		"with another certificate": {borrowed, false},
 	} {
-		for _, route := range []string{"GET " + ReadyPath, "GET " + DescriptionPath, "GET " + ModelsPath, "GET " + MetricsPath, "POST " + CompletionsPath} {
+		for _, route := range []string{"GET " + ReadyPath, "GET " + ModelsPath, "GET " + MetricsPath, "POST " + CompletionsPath} {
 			method, path, _ := strings.Cut(route, " ")
 			req, _ := http.NewRequestWithContext(t.Context(), method, "http://"+addr+path, nil)
-			resp, err := test.pass.Transport(&http.Transport{DisableKeepAlives: true}).RoundTrip(req)
+			resp, err := test.pass.Transport(&http.Transport{DisableKeepAlives: true, DialContext: func(ctx context.Context, network, addr string) (net.Conn, error) {
+				socket, err := net.Dial(network, addr)
+				if err != nil {
+					return nil, err
+				}
+				return test.pass.Encrypt(ctx, socket)
+			}}).RoundTrip(req)
 			if err == nil {
 				resp.Body.Close()
 			}

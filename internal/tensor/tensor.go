@@ -101,6 +101,17 @@ func (t Tensor) Validate() error {
 	return nil
 }
 
+// AppendString adds an element to [Bytes] data.
+func AppendString[S string | []byte](data []byte, element S) []byte {
+	return append(binary.LittleEndian.AppendUint32(data, uint32(len(element))), element...)
+}
+
+// CutString divides valid [Bytes] data after its first element.
+func CutString(data []byte) (element, rest []byte) {
+	end := 4 + int(binary.LittleEndian.Uint32(data))
+	return data[4:end], data[end:]
+}
+
 // SkipStrings returns the length in bytes of the first n elements of [Bytes] data.
 func SkipStrings(data []byte, n int) (int, error) {
 	at := 0

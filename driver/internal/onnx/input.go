@@ -1,7 +1,6 @@
 package onnx
 
 import (
-	"encoding/binary"
 	"errors"
 	"reflect"
 	"slices"
@@ -52,8 +51,8 @@ func aligned(data []byte, size int) []byte {
 func toStrings(t tensor.Tensor) (ort.Value, error) {
 	var elements []string
 	for rest := t.Data; len(rest) > 0; {
-		end := 4 + int(binary.LittleEndian.Uint32(rest))
-		elements, rest = append(elements, string(rest[4:end])), rest[end:]
+		element, after := tensor.CutString(rest)
+		elements, rest = append(elements, string(element)), after
 	}
 	// They cross to C as C's strings, and would be cut short without a word.
 	if slices.ContainsFunc(elements, func(s string) bool { return strings.Contains(s, "\x00") }) {

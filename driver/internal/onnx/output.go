@@ -105,7 +105,7 @@ func dataOf(value ort.Value) ([]byte, error) {
 func stringData(elements ...string) []byte {
 	var data []byte
 	for _, s := range elements {
-		data = append(binary.LittleEndian.AppendUint32(data, uint32(len(s))), s...)
+		data = tensor.AppendString(data, s)
 	}
 	return data
 }

@@ -4,22 +4,25 @@ import (
 	"context"
 	"errors"
 	"io"
+	"net"
 	"net/http"
 	"net/http/httputil"
 
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/nomad-caravan/caravan/driver/internal/meter"
+	"github.com/nomad-caravan/caravan/internal/http1"
 )
 
 func newServer(addr string, m *meter.Meter, log hclog.Logger) *Server {
 	s := &Server{addr: addr, meter: m, log: log}
-	// A kept connection would hold one of llama-server's few threads, and could
-	// be closed under a call that cannot safely be sent again.
-	s.transport = &http.Transport{DisableKeepAlives: true, DisableCompression: true}
+	// No connection is kept. It would hold one of llama-server's few threads, and
+	// could be closed under a call that cannot safely be sent again.
+	s.transport = &http1.Client{Dial: func(ctx context.Context) (net.Conn, error) { return new(net.Dialer).DialContext(ctx, "tcp", addr) }}
 	s.proxy = &httputil.ReverseProxy{
-		Rewrite:      func(r *httputil.ProxyRequest) { r.Out.URL.Scheme, r.Out.URL.Host, r.Out.Host = "http", addr, "" },
+		Rewrite:      func(r *httputil.ProxyRequest) { r.Out.URL.Scheme, r.Out.URL.Host, r.Out.Host = "http", addr, addr },
 		Transport:    roundTripFunc(s.roundTrip),
+		BufferPool:   smallBuffers{},
 		ErrorHandler: s.hangUp,
 		ErrorLog:     log.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Warn}),
 	}
@@ -29,9 +32,10 @@ func newServer(addr string, m *meter.Meter, log hclog.Logger) *Server {
 // ServeHTTP passes a call on, and each part of the reply back as it comes. When
 // the caller leaves, the server's connection is closed, which tells it to stop.
 func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	// Or else a quick first event closes the request's body while the transport
-	// still looks for its end, and the stream is cut.
-	_ = http.NewResponseController(w).EnableFullDuplex() // HTTP/1 always can.
+	if r.ContentLength < 0 {
+		http.Error(w, "a call needs a Content-Length", http.StatusLengthRequired)
+		return
+	}
 	s.proxy.ServeHTTP(w, r)
 }
 
@@ -43,6 +47,12 @@ func (s *Server) hangUp(_ http.ResponseWriter, r *http.Request, err error) {
 	}
 	panic(http.ErrAbortHandler)
 }
+
+// smallBuffers are for copying replies. Each stream holds one for as long as it lasts, and its events are short.
+type smallBuffers struct{}
+
+func (smallBuffers) Get() []byte { return make([]byte, 4<<10) }
+func (smallBuffers) Put([]byte)  {}
 
 type roundTripFunc func(*http.Request) (*http.Response, error)
 

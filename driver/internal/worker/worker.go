@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"runtime"
 	"syscall"
 	"time"
 
@@ -16,6 +17,7 @@ import (
 	"github.com/nomad-caravan/caravan/driver/internal/engine"
 	"github.com/nomad-caravan/caravan/driver/internal/meter"
 	"github.com/nomad-caravan/caravan/driver/internal/proctree"
+	"github.com/nomad-caravan/caravan/internal/heap"
 	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/internal/tensor"
 )
@@ -92,6 +94,12 @@ func (w *worker) run(drain, finish context.Context) error {
 	go replica.Serve(w.listener, gate.Guard(w.server)) //nolint:errcheck // It ends when the listener is closed.
 	go w.beat()
 
+	if w.spec.Config.Server == nil {
+		defer heap.Reserve()() // Tensors make much garbage.
+		if len(w.spec.GPUs.UUIDs) == 0 {
+			runtime.GOMAXPROCS(max(1, w.spec.Cores)) // Threads that look for work would take cores that are not the task's.
+		}
+	}
 	e, serve, err := w.open(drain)
 	if err != nil {
 		return err
@@ -138,9 +146,9 @@ func (w *worker) beat() {
 
 func (w *worker) metered(e engine.Engine) replica.RunFunc {
 	return func(inputs []tensor.Tensor) ([]tensor.Tensor, time.Duration, error) {
-		batch := w.meter.Begin(size(inputs))
+		batch := w.meter.Begin(tensor.TotalBytes(inputs))
 		outputs, busy, err := e.Run(inputs)
-		w.meter.End(batch, size(outputs), err == nil)
+		w.meter.End(batch, tensor.TotalBytes(outputs), err == nil)
 		return outputs, busy, markCrash(e, err)
 	}
 }
@@ -150,11 +158,4 @@ func markCrash(e engine.Running, err error) error {
 		return fmt.Errorf("%w: %w", replica.ErrCrashed, err)
 	}
 	return err
-}
-
-func size(tensors []tensor.Tensor) (bytes int) {
-	for _, t := range tensors {
-		bytes += len(t.Data)
-	}
-	return bytes
 }

@@ -30,7 +30,7 @@ const (
 // Outcome is how a request ended. It is also a metric's label.
 type Outcome string
 
-// The outcomes. A request was never admitted to a queue if it has one of the last eight.
+// The outcomes.
 const (
 	Completed    Outcome = "completed"
 	Failed       Outcome = "failed"

@@ -6,22 +6,29 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/nomad-caravan/caravan/internal/http1"
 	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 )
 
-// newTransport makes the one for a server's calls and pages.
-func newTransport() *http.Transport {
+// newClient makes the one for a server's calls and pages.
+func newClient(addr string, pass *replica.Pass) *http1.Client {
 	// It gives up on a node that is gone within seconds, even in the middle of a call.
 	dialer := net.Dialer{
 		Timeout:         dialTimeout,
 		KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 5 * time.Second, Interval: 2 * time.Second, Count: 4},
 	}
-	return &http.Transport{
-		DialContext: dialer.DialContext, DisableCompression: true, MaxIdleConnsPerHost: replica.MaxSlots,
+	return &http1.Client{
+		Dial: func(ctx context.Context) (net.Conn, error) {
+			socket, err := dialer.DialContext(ctx, "tcp", addr)
+			if err != nil {
+				return nil, err
+			}
+			return pass.Encrypt(ctx, socket)
+		},
 		// vLLM and llama-server close theirs after 5 seconds, and a call that met that would be lost.
-		IdleConnTimeout: 2 * time.Second,
+		IdleTimeout: 2 * time.Second,
 	}
 }
 
@@ -50,14 +57,7 @@ func (m *Model) Call(ctx context.Context, req *model.Request, try func(context.C
 		l.called.Store(true)
 		slots <- Server{Name: r.ID(), URL: l.url, Transport: l.transport, Model: m.key.name, link: l}
 	}
-	submit := func(now time.Time) {
-		m.wakeLocked()
-		err = m.state.SubmitCall(now, req)
-	}
-	if !m.update(submit) {
-		return api.Errorf(api.Unavailable, "model %q is no longer served", m.name)
-	}
-	if err != nil {
+	if err := m.submit(req, (*model.Model).SubmitCall); err != nil {
 		return err
 	}
 	m.rows.Add(1)

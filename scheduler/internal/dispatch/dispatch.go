@@ -209,7 +209,7 @@ func (d *Dispatcher) Model(written string) (*Model, error) {
 	}
 	const most = 20
 	var names []string
-	for _, m := range d.sorted() {
+	for _, m := range d.Models() {
 		names = append(names, m.name)
 	}
 	if len(names) > most {
@@ -233,9 +233,7 @@ func (d *Dispatcher) Ready() error {
 }
 
 // Models returns them all, by name.
-func (d *Dispatcher) Models() []*Model { return d.sorted() }
-
-func (d *Dispatcher) sorted() []*Model {
+func (d *Dispatcher) Models() []*Model {
 	d.mu.RLock()
 	defer d.mu.RUnlock()
 	return slices.SortedFunc(maps.Values(d.models), func(a, b *Model) int { return strings.Compare(a.name, b.name) })
@@ -244,7 +242,7 @@ func (d *Dispatcher) sorted() []*Model {
 // Status describes the sources, and every model.
 func (d *Dispatcher) Status() api.Status {
 	s := api.Status{Version: version.Number, Sources: []api.Source{}, Models: []api.Model{}}
-	for _, m := range d.sorted() {
+	for _, m := range d.Models() {
 		s.Models = append(s.Models, m.Status())
 	}
 	d.mu.RLock()

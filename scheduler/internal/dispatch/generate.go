@@ -7,7 +7,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 	"github.com/nomad-caravan/caravan/scheduler/internal/openai"
 )
@@ -60,14 +59,7 @@ func (m *Model) Generate(ctx context.Context, req *model.Request, meter *Meter, 
 		meter.Token(time.Now())
 		b.add(said)
 	}
-	submit := func(now time.Time) {
-		m.wakeLocked()
-		err = m.state.SubmitSequence(now, req)
-	}
-	if !m.update(submit) {
-		return usage, api.Errorf(api.Unavailable, "model %q is no longer served", m.name)
-	}
-	if err != nil {
+	if err := m.submit(req, (*model.Model).SubmitSequence); err != nil {
 		return usage, err
 	}
 	if err = follow(ctx, req, b, deliver); err != nil {

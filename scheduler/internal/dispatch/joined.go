@@ -45,7 +45,7 @@ func (m *Model) probe(ctx context.Context, l *link, r *model.Replica) error {
 	})
 	l.wasReady = true
 	l.log.Info("replica is ready")
-	m.d.running.Go(func() { m.watchEngine(conversation, l, r) })
+	m.d.running.Go(func() { m.watchServer(conversation, l, r) })
 
 	for {
 		select {

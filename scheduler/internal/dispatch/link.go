@@ -50,13 +50,13 @@ func (m *Model) startLink(r *model.Replica) *link {
 		stop: stop, hangUp: func() {}, url: "http://" + r.Addr, doubts: make(chan struct{}, 1),
 		log: m.d.config.Log.With("model", m.name, "addr", r.Addr, "alloc", r.AllocID),
 	}
-	connections := newTransport()
-	if l.transport = connections; !r.Joined { // Such a server is user code, and must see no token.
+	if !r.Joined { // Such a server is user code, and must see no token.
 		l.pass = m.d.config.Issuer.Pass(r.AllocID)
-		l.transport = l.pass.Transport(connections)
 	}
+	client := newClient(r.Addr, l.pass)
+	l.transport = l.pass.Transport(client)
 	m.d.running.Go(func() {
-		defer connections.CloseIdleConnections()
+		defer client.CloseIdle()
 		m.keepLinked(ctx, l, r)
 	})
 	return l
@@ -127,7 +127,7 @@ func (m *Model) converse(ctx context.Context, l *link, r *model.Replica) error {
 				l.log.Warn("anyone who can reach this replica can use it; " + closeReplicas)
 			}
 			if ready.Description.Slots > 0 {
-				m.d.running.Go(func() { m.watchEngine(ctx, l, r) })
+				m.d.running.Go(func() { m.watchServer(ctx, l, r) })
 			}
 		}
 		m.tell(ctx, func(now time.Time) { m.state.Receive(now, r, message) })

@@ -34,7 +34,7 @@ func (d *Dispatcher) Manage(placer *api.Placer, managed map[scaling.Name]Managed
 	}
 	d.mu.Unlock()
 	if changed {
-		for _, m := range d.sorted() { // One that was at zero has no alarm to be forgotten by.
+		for _, m := range d.Models() { // One that was at zero has no alarm to be forgotten by.
 			d.forget(m)
 		}
 	}

@@ -90,11 +90,11 @@ func (m *Model) Finish(arrived time.Time, record api.Request, err error) api.Req
 // and a test for their records. A model that has gone still has records.
 func (d *Dispatcher) scope(written string) ([]*Model, func(*api.Request) bool) {
 	if written == "" {
-		return d.sorted(), func(*api.Request) bool { return true }
+		return d.Models(), func(*api.Request) bool { return true }
 	}
 	namespace, name := d.Resolve(written)
 	name = d.nameOf(key{namespace, name})
-	return slices.DeleteFunc(d.sorted(), func(m *Model) bool { return m.name != name }), func(r *api.Request) bool { return r.Model == name }
+	return slices.DeleteFunc(d.Models(), func(m *Model) bool { return m.name != name }), func(r *api.Request) bool { return r.Model == name }
 }
 
 // Requests lists a model's requests, or every model's, oldest first. With

@@ -71,7 +71,7 @@ func (r Routing) choose(tags routingTags) (routing model.Routing, err error) {
 
 // ReportCards gives every model the load of GPUs, by UUID.
 func (d *Dispatcher) ReportCards(byUUID map[string]model.Card) {
-	for _, m := range d.sorted() {
+	for _, m := range d.Models() {
 		m.update(func(time.Time) { m.state.Cards(byUUID) })
 	}
 }

@@ -15,7 +15,7 @@ func (d *Dispatcher) sampleTrends() {
 		case <-d.ctx.Done():
 			return
 		case now := <-ticker.C:
-			for _, m := range d.sorted() {
+			for _, m := range d.Models() {
 				m.trend.Sample(now, m.Status().Queue.Waiting+int(m.awaiting.Load()))
 			}
 		}
@@ -25,7 +25,7 @@ func (d *Dispatcher) sampleTrends() {
 // Trends returns each model's points that are later than a time.
 func (d *Dispatcher) Trends(afterUnixMilli int64) map[string]api.Trend {
 	trends := map[string]api.Trend{}
-	for _, m := range d.sorted() {
+	for _, m := range d.Models() {
 		trends[m.name] = m.trend.After(afterUnixMilli)
 	}
 	return trends

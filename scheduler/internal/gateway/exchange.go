@@ -11,15 +11,12 @@ import (
 
 	"github.com/google/uuid"
 
-	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/internal/tensor"
-	"github.com/nomad-caravan/caravan/internal/version"
 	"github.com/nomad-caravan/caravan/scheduler/batch"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/dispatch"
 	"github.com/nomad-caravan/caravan/scheduler/internal/kserve"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
-	"github.com/nomad-caravan/caravan/scheduler/internal/openai"
 	"github.com/nomad-caravan/caravan/scheduler/internal/tracing"
 )
 
@@ -28,51 +25,6 @@ import (
 const modelVersion = "1"
 
 const maxIDBytes = 128
-
-var serverMetadata = kserve.ServerMetadata{Name: "caravan", Version: version.Number, Extensions: []string{"binary_tensor_data"}}
-
-func (g *gateway) model(ctx context.Context, name, version string) (*dispatch.Model, error) {
-	m, err := g.permitted(ctx, name)
-	if err == nil && version != "" && version != modelVersion {
-		return nil, api.Errorf(api.NotFound, "model %q has no version %.40q; its only version is %q", m.Name(), version, modelVersion)
-	}
-	return m, err
-}
-
-func (g *gateway) metadata(ctx context.Context, name, version string) (kserve.ModelMetadata, error) {
-	m, err := g.model(ctx, name, version)
-	if err == nil {
-		err = m.Await(ctx, time.Now().Add(g.Timeout))
-	}
-	if err == nil {
-		err = wantTensors(m)
-	}
-	if err != nil {
-		return kserve.ModelMetadata{}, err
-	}
-	d := m.Description()
-	whole := func(specs []tensor.Spec) (all []kserve.TensorMetadata) {
-		for _, s := range specs {
-			shape := append(tensor.Shape{}, d.WholeShape(s, tensor.Varies)...) // A scalar's is [], not null.
-			all = append(all, kserve.TensorMetadata{Name: s.Name, Datatype: s.Datatype, Shape: shape})
-		}
-		return all
-	}
-	return kserve.ModelMetadata{
-		Name: m.Name(), Versions: []string{modelVersion}, Platform: "caravan_" + d.Engine, Inputs: whole(d.Inputs), Outputs: whole(d.Outputs),
-		Unbatched: d.Unbatched,
-	}, nil
-}
-
-func takesTensors(d *replica.Description) bool { return len(d.Inputs) > 0 }
-
-// wantTensors refuses a language model. The model must have a description.
-func wantTensors(m *dispatch.Model) error {
-	if takesTensors(m.Description()) {
-		return nil
-	}
-	return api.Errorf(api.Invalid, "model %q is a language model, and takes no tensors: post to %s or %s", m.Name(), openai.Chat, openai.Completions)
-}
 
 // exchange is one inference request, in any protocol.
 type exchange struct {
@@ -91,7 +43,7 @@ func (g *gateway) begin(x *exchange, r *http.Request, reply http.Header) error {
 	x.trace = g.Tracer.Begin(header, x.arrived)
 	x.request.Priority = min(batch.Normal, keyOf(r.Context()).Ceiling())
 	x.request.Deadline = x.arrived.Add(g.Timeout)
-	id := header.Get(api.HeaderRequestID)
+	id := strings.Clone(header.Get(api.HeaderRequestID)) // It outlives the rest of the request's head.
 	bad := len(id) > maxIDBytes || strings.ContainsFunc(id, func(r rune) bool { return r < ' ' || r > '~' })
 	if x.request.ID = id; bad || id == "" {
 		x.request.ID = uuid.NewString()
@@ -101,7 +53,7 @@ func (g *gateway) begin(x *exchange, r *http.Request, reply http.Header) error {
 		return api.Errorf(api.Invalid, "%s: got %.40q, want at most %d printable ASCII characters", api.HeaderRequestID, id, maxIDBytes)
 	}
 
-	if x.request.Affinity = header.Get(api.HeaderAffinity); len(x.request.Affinity) > maxIDBytes {
+	if x.request.Affinity = strings.Clone(header.Get(api.HeaderAffinity)); len(x.request.Affinity) > maxIDBytes {
 		return api.Errorf(api.Invalid, "%s: got %d bytes, want at most %d", api.HeaderAffinity, len(x.request.Affinity), maxIDBytes)
 	}
 	if text := header.Get(api.HeaderPriority); text != "" {

@@ -85,7 +85,7 @@ func isGRPC(r *http.Request) bool {
 
 // handle routes a path, and answers other methods in the protocol's own form.
 func (g *gateway) handle(method, path string, handler http.HandlerFunc) {
-	g.mux.HandleFunc(method+" "+path, g.calls.timeHTTP(path, handler))
+	g.mux.HandleFunc(method+" "+path, g.calls.timeHTTP(method, path, handler))
 	g.mux.HandleFunc(path, func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Allow", method)
 		writeJSON(w, http.StatusMethodNotAllowed, errorBody(r, api.Errorf(api.Invalid, "got method %s, want %s", r.Method, method)))

@@ -104,7 +104,7 @@ func (r *relay) copyHeader(from *http.Response) {
 
 // hopHeaders describe a connection, or how a body is framed on it.
 var hopHeaders = []string{
-	"Connection", "Content-Length", "Expect", "Keep-Alive", "Proxy-Authenticate", "Proxy-Authorization",
+	"Connection", "Content-Length", "Expect", "Host", "Keep-Alive", "Proxy-Authenticate", "Proxy-Authorization",
 	"Proxy-Connection", "Te", "Trailer", "Transfer-Encoding", "Upgrade",
 }
 

@@ -3,7 +3,6 @@ package infer
 import (
 	"bufio"
 	"bytes"
-	"encoding/binary"
 	"encoding/csv"
 	"fmt"
 	"slices"
@@ -71,7 +70,7 @@ func appendCell(data []byte, d tensor.Datatype, cell string) ([]byte, error) {
 		if !utf8.ValidString(cell) {
 			return nil, fmt.Errorf("%.40q is not UTF-8; save the file as CSV UTF-8", cell)
 		}
-		return append(binary.LittleEndian.AppendUint32(data, uint32(len(cell))), cell...), nil
+		return tensor.AppendString(data, cell), nil
 	case tensor.Bool:
 		if value, ok := booleans[strings.ToLower(cell)]; ok {
 			cell = value
@@ -115,8 +114,7 @@ func writeCSV(w *bufio.Writer, response kserve.Response) error {
 func takeCell(t *tensor.Tensor) string {
 	var text []byte
 	if t.Datatype == tensor.Bytes {
-		end := 4 + binary.LittleEndian.Uint32(t.Data)
-		text, t.Data = t.Data[4:end], t.Data[end:]
+		text, t.Data = tensor.CutString(t.Data)
 		return string(text)
 	}
 	text, t.Data, _ = kserve.FormatElement(nil, t.Datatype, t.Data) // only text can fail

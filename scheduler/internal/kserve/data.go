@@ -3,6 +3,8 @@ package kserve
 import (
 	"fmt"
 
+	"github.com/go-json-experiment/json/jsontext"
+
 	"github.com/nomad-caravan/caravan/internal/tensor"
 )
 
@@ -22,7 +24,7 @@ func (d *decoder) data(r *reader, t *tensor.Tensor, textBytes int) error {
 
 	e := elementReader{reader: r, tensor: t}
 	if len(t.Shape) == 0 && r.PeekKind() != '[' {
-		return e.element()
+		return e.element(r.PeekKind())
 	}
 	if err := r.open('[', "an array"); err != nil {
 		return err
@@ -42,14 +44,14 @@ type elementReader struct {
 // rest reads what follows the bracket that opens an array of that shape.
 func (e *elementReader) rest(shape tensor.Shape) (err error) {
 	var n int64
-	for ; err == nil && e.PeekKind() != ']'; n++ {
+	for kind := e.PeekKind(); err == nil && kind != ']'; n, kind = n+1, e.PeekKind() {
 		switch {
-		case e.PeekKind() == 0:
+		case kind == 0:
 			err = e.skip()
 		case n == shape[0]:
 			err = fmt.Errorf("got more than the %d entries that shape %v calls for", n, e.tensor.Shape)
 		case len(shape) == 1:
-			err = e.element()
+			err = e.element(kind)
 		default:
 			if err = e.open('[', "an array, as the data is nested"); err == nil {
 				err = e.rest(shape[1:])
@@ -66,9 +68,9 @@ func (e *elementReader) rest(shape tensor.Shape) (err error) {
 	return err
 }
 
-func (e *elementReader) element() error {
+func (e *elementReader) element(kind jsontext.Kind) error {
 	t := e.tensor
-	if kind := e.PeekKind(); kind == '[' || kind == '{' {
+	if kind == '[' || kind == '{' {
 		return fmt.Errorf("element %d: %w, in data that is flat or nested as shape %v", e.read, e.unwanted(accepts(t.Datatype)), t.Shape)
 	}
 	value, err := e.ReadValue()

@@ -141,11 +141,11 @@ var errNotText = errors.New("an element is not UTF-8, so JSON cannot carry it; a
 // JSON, and returns the rest of the data.
 func FormatElement(text []byte, d tensor.Datatype, data []byte) (longer, rest []byte, err error) {
 	if d == tensor.Bytes {
-		end := 4 + int(le.Uint32(data))
-		if text, err = jsontext.AppendQuote(text, data[4:end]); err != nil {
+		element, rest := tensor.CutString(data)
+		if text, err = jsontext.AppendQuote(text, element); err != nil {
 			return nil, nil, errNotText
 		}
-		return text, data[end:], nil
+		return text, rest, nil
 	}
 
 	var word [8]byte

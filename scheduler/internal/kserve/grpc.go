@@ -115,7 +115,7 @@ func protoElements(d tensor.Datatype, e *pb.Elements) (data []byte, err error) {
 	case tensor.Bytes:
 		used, field = len(e.GetStrings()), "bytes"
 		for _, s := range e.GetStrings() {
-			data = append(le.AppendUint32(data, uint32(len(s))), s...)
+			data = tensor.AppendString(data, s)
 		}
 	default:
 		return nil, fmt.Errorf("want %v data in raw_input_contents, since contents has no field for it", d)

@@ -240,11 +240,11 @@ func TestAProtoThatWouldSwellIsRefusedBeforeItIsParsed(t *testing.T) {
 }
 
 func TestAnObjectCannotHaveEndlessMembers(t *testing.T) {
-	members := `{"0":0`
+	members := []byte(`{"0":0`)
 	for i := range maxMembers {
-		members += fmt.Sprintf(`,"%d":0`, i+1)
+		members = fmt.Appendf(members, `,"%d":0`, i+1)
 	}
-	for _, text := range []string{members + "}", `{"mine":[` + members + "}]}"} {
+	for _, text := range []string{string(members) + "}", `{"mine":[` + string(members) + "}]}"} {
 		if _, err := DecodeRequest([]byte(text), nil, limit); !errors.Is(err, errMembers) {
 			t.Errorf("got %v", err)
 		}

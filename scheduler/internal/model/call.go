@@ -60,17 +60,10 @@ type CallResult struct {
 
 // SubmitCall admits a request that has a Call, or says why not.
 func (m *Model) SubmitCall(now time.Time, req *Request) error {
-	req.record = api.Request{ID: req.ID, Model: m.name, Priority: req.Priority, Rows: 1, Arrived: now, Deadline: req.Deadline}
-	if until := m.HoldUntil(); !until.IsZero() && !until.After(now) {
-		return m.Unavailable()
+	if err := m.arrive(now, req, 1); err != nil {
+		return err
 	}
-	if err := m.queue.Submit(now, batch.Request{ID: req.ID, Priority: req.Priority, Deadline: req.Deadline, Size: 1, Bytes: req.Bytes}); err != nil {
-		return m.refusal(now, req, err)
-	}
-	if m.requests[req.ID] = req; !req.Deadline.IsZero() {
-		req.wait.Deadline = now.Add(req.Deadline.Sub(now) / 2) // The other half is for running.
-	}
-	return nil
+	return m.enqueue(now, req, 1, "")
 }
 
 // begin gives req one of r's slots. It follows [Model.rankServers].
@@ -151,7 +144,7 @@ func (m *Model) retryCalls() {
 		elsewhere := m.best(m.servers, other, always) != nil
 		r := m.best(m.servers, (*Replica).hasSlot, func(r *Replica) bool { return other(r) || !elsewhere && m.reached(c.retryAt) })
 		if r == nil {
-			m.holdCall(req)
+			m.hold(req, callSecondLook)
 			return false
 		}
 		m.begin(req, r)

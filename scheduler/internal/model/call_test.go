@@ -109,7 +109,7 @@ func TestADeepQueueLeavesNoSlotIdle(t *testing.T) {
 
 func TestAnEnginesOwnLoadOutweighsAPrefixUntilItIsStale(t *testing.T) {
 	nan := math.NaN()
-	for name, load := range map[string]EngineLoad{
+	for name, load := range map[string]ServerLoad{
 		"running": {Running: 12, Waiting: nan, CacheUse: nan},
 		"waiting": {Running: nan, Waiting: 12, CacheUse: nan},
 		"cache":   {Running: nan, Waiting: nan, CacheUse: 0.99},
@@ -119,7 +119,7 @@ func TestAnEnginesOwnLoadOutweighsAPrefixUntilItIsStale(t *testing.T) {
 			f.end(f.wantOn(f.call("a", 4), "0"), wellServed)
 			f.end(f.wantOn(f.call("b", 4), "1"), wellServed)
 			f.end(f.wantOn(f.call("c", 4), "0"), wellServed)
-			f.ReportEngine(f.clock, f.peers[0].Replica, load)
+			f.ReportServer(f.clock, f.peers[0].Replica, load)
 			f.end(f.wantOn(f.call("a", 4), "1"), wellServed)
 			f.pass(engineLoadLife)
 			f.wantOn(f.call("c", 4), "0")

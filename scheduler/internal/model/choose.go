@@ -94,9 +94,9 @@ func (m *Model) publish(req *Request, chosen *Replica) {
 }
 
 // hold leaves a request waiting, since the filters have left it no replica with room.
-func (m *Model) hold(req *Request) {
+func (m *Model) hold(req *Request, lookAgain time.Duration) {
 	if _, found := m.decision.Best(); !found {
 		m.publish(req, nil)
 	}
-	m.reached(m.now.Add(secondLook))
+	m.reached(m.now.Add(lookAgain))
 }

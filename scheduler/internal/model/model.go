@@ -8,7 +8,6 @@ package model
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"maps"
 	"slices"
 	"time"
@@ -299,57 +298,3 @@ func (m *Model) Description() *replica.Description {
 
 // Ready reports whether a replica can take work.
 func (m *Model) Ready() bool { return m.unready.IsZero() }
-
-// Submit admits a request, or says why not. The model must have a [Model.Description].
-func (m *Model) Submit(now time.Time, req *Request) error {
-	req.record = api.Request{ID: req.ID, Model: m.name, Priority: req.Priority, Arrived: now, Deadline: req.Deadline}
-	if until := m.HoldUntil(); !until.IsZero() && !until.After(now) {
-		return m.Unavailable()
-	}
-	err := req.bind(m.newest)
-	for i := 0; err != nil && i < len(m.replicas); i++ {
-		if r := m.replicas[i]; r.expected() && req.bind(r) == nil {
-			err = nil
-		}
-	}
-	if err != nil {
-		return &api.Error{Outcome: api.Invalid, Err: err}
-	}
-	err = m.queue.Submit(now, batch.Request{
-		ID: req.ID, Priority: req.Priority, Deadline: req.Deadline, Size: req.rows, Bytes: req.Bytes, Class: req.class(),
-	})
-	if err != nil {
-		return m.refusal(now, req, err)
-	}
-	if m.requests[req.ID] = req; req.Affinity != "" {
-		req.wait.Deadline = now.Add(req.Deadline.Sub(now) / 2) // The other half is for running.
-		m.homebound = append(m.homebound, req)
-	}
-	return nil
-}
-
-func (m *Model) refusal(now time.Time, req *Request, err error) error {
-	switch stats := m.queue.Stats(); {
-	case errors.Is(err, batch.ErrFull):
-		err = fmt.Errorf("model %q: %w, with %d requests and %d bytes", m.name, err, stats.Waiting+stats.Preempted, stats.Bytes)
-		return &api.Error{Outcome: api.QueueFull, Err: err, RetryAfter: m.timeToRun(now, stats.Size)}
-	case errors.Is(err, batch.ErrTooLarge):
-		return api.Errorf(api.TooLarge, "%w: got %d bytes, want at most %d", err, req.Bytes, m.limits.MaxBytes)
-	case errors.Is(err, batch.ErrDeadline):
-		return api.Errorf(api.Expired, "%w before the request was queued", err)
-	}
-	return api.Errorf(api.Conflict, "request %q: %w", req.ID, err)
-}
-
-func (m *Model) timeToRun(now time.Time, rows int) time.Duration {
-	var rowsPerSecond float64
-	for _, r := range m.replicas {
-		if busy, ok := r.pace.usual(now); ok && r.state == api.Ready {
-			rowsPerSecond += float64(r.description.Lanes*r.maxRows()+r.description.Slots) / cmp.Or(busy, 1).Seconds()
-		}
-	}
-	if rowsPerSecond == 0 {
-		return 0
-	}
-	return time.Duration(float64(rows) / rowsPerSecond * float64(time.Second))
-}

@@ -31,7 +31,7 @@ func (m *Model) tokenize() {
 		if m.rankGenerators(req) {
 			r := cmp.Or(m.best(m.generators, idle, always), m.best(m.generators, open, always))
 			if r == nil {
-				m.hold(req)
+				m.hold(req, secondLook)
 				return
 			}
 			m.promptIDs++

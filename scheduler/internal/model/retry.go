@@ -127,7 +127,7 @@ func (m *Model) replicaFor(t retry) *Replica {
 		return back
 	}
 	if r == nil {
-		m.hold(req)
+		m.hold(req, secondLook)
 	}
 	return r
 }

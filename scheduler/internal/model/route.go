@@ -40,7 +40,7 @@ func (m *Model) routeNext() bool {
 	}
 	r := m.best(m.ready, func(r *Replica) bool { return r.credits > 0 && m.isOpen(r) }, m.batchDue)
 	if r == nil {
-		m.hold(head)
+		m.hold(head, secondLook)
 		return false
 	}
 	m.filling = true

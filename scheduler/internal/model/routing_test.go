@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"strconv"
+	"strings"
 	"testing"
 	"time"
 
@@ -179,14 +180,14 @@ func TestAffinityIsBoundedAlsoWhileNoReplicaIsIdle(t *testing.T) {
 		w.keyed(1, "k") // Its replica never answers.
 		w.row(2)
 		w.keyed(3, "k")
-		got := ""
+		var held []string
 		for next := range int32(5) {
 			w.submit(0, []int32{4 + next}, 1)
 			w.pass(time.Second)
 			other.answer()
-			got += other.holds()
+			held = append(held, other.holds())
 		}
-		if got != c.want {
+		if got := strings.Join(held, ""); got != c.want {
 			t.Errorf("%s: got %s, want %s", name, got, c.want)
 		}
 	}

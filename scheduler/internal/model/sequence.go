@@ -111,9 +111,8 @@ func checkTokens(tokens []int32, g *replica.Generation) error {
 // must have a [Model.Description].
 func (m *Model) SubmitSequence(now time.Time, req *Request) error {
 	s, g := req.Sequence, m.newest.description.Generation
-	req.record = api.Request{ID: req.ID, Model: m.name, Priority: req.Priority, Rows: len(s.Tokens), Arrived: now, Deadline: req.Deadline}
-	if until := m.HoldUntil(); !until.IsZero() && !until.After(now) {
-		return m.Unavailable()
+	if err := m.arrive(now, req, len(s.Tokens)); err != nil {
+		return err
 	}
 	if g == nil {
 		return api.Errorf(api.Unavailable, "model %q was updated while the request waited: %w", m.name, s.check(m.newest))
@@ -122,11 +121,10 @@ func (m *Model) SubmitSequence(now time.Time, req *Request) error {
 		return &api.Error{Outcome: api.Invalid, Err: err}
 	}
 	// It takes its place at once, and learns its size when it has been tokenized.
-	err := m.queue.Submit(now, batch.Request{ID: req.ID, Priority: req.Priority, Deadline: req.Deadline, Size: max(len(s.Tokens), 1), Bytes: req.Bytes})
-	if err != nil {
-		return m.refusal(now, req, err)
+	if err := m.enqueue(now, req, max(len(s.Tokens), 1), ""); err != nil {
+		return err
 	}
-	if m.requests[req.ID], s.tokenizer = req, g.Tokenizer; s.Tokens == nil {
+	if s.tokenizer = g.Tokenizer; s.Tokens == nil {
 		m.untokenized = append(m.untokenized, req)
 	}
 	return nil

@@ -40,19 +40,19 @@ type server struct {
 
 	// others is the engine's requests that are not this scheduler's.
 	others  float64
-	engine  EngineLoad
+	engine  ServerLoad
 	staleAt time.Time
 }
 
-// EngineLoad is what a server's own metrics say. A figure that it does not report is NaN.
-type EngineLoad struct {
+// ServerLoad is what a server's own metrics say. A figure that it does not report is NaN.
+type ServerLoad struct {
 	Running, Waiting float64
 	// CacheUse is the part of its key-value cache that requests are using, from 0 to 1.
 	CacheUse float64
 }
 
-// ReportEngine takes a server's own figures.
-func (m *Model) ReportEngine(now time.Time, r *Replica, load EngineLoad) {
+// ReportServer takes a server's own figures.
+func (m *Model) ReportServer(now time.Time, r *Replica, load ServerLoad) {
 	s := &r.server
 	s.engine, s.staleAt, s.others = load, now.Add(engineLoadLife), 0
 	if others := load.Running - float64(s.peak); others > 0 {

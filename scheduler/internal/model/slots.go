@@ -73,7 +73,7 @@ func (m *Model) offer(req *Request, mayWait bool) bool {
 	r, home := m.best(m.servers, (*Replica).hasSlot, always), m.homeServer(req)
 	switch {
 	case r == nil:
-		m.holdCall(req)
+		m.hold(req, callSecondLook)
 		return false
 	case home != nil && home.hasSlot():
 		r = home
@@ -91,14 +91,6 @@ func (m *Model) offer(req *Request, mayWait bool) bool {
 }
 
 func always(*Replica) bool { return true }
-
-// holdCall leaves a call waiting, since the filters have left it no replica with a slot.
-func (m *Model) holdCall(req *Request) {
-	if _, found := m.decision.Best(); !found {
-		m.publish(req, nil)
-	}
-	m.reached(m.now.Add(callSecondLook))
-}
 
 // homeServer returns the replica that last served req's affinity key, if it may serve req.
 func (m *Model) homeServer(req *Request) *Replica {

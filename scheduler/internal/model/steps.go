@@ -55,7 +55,7 @@ func (m *Model) seatSequences() {
 		}
 		r := m.best(m.generators, open, always)
 		if r == nil {
-			m.hold(head)
+			m.hold(head, secondLook)
 			return
 		}
 		l := r.openLane(m.now)

@@ -13,6 +13,8 @@ import (
 	"sync"
 
 	"github.com/go-json-experiment/json/jsontext"
+
+	"github.com/nomad-caravan/caravan/internal/replica"
 )
 
 // Route is the path that a request is posted to.
@@ -20,9 +22,9 @@ type Route string
 
 // The routes that run a model.
 const (
-	Completions Route = "/v1/completions"
-	Chat        Route = "/v1/chat/completions"
-	Embeddings  Route = "/v1/embeddings"
+	Completions Route = replica.CompletionsPath
+	Chat        Route = replica.ChatCompletionsPath
+	Embeddings  Route = replica.EmbeddingsPath
 )
 
 // Request is a body, with the fields that Caravan acts on.

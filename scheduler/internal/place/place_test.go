@@ -158,11 +158,11 @@ func TestExplainGivesEveryNodeAScoreOrAReason(t *testing.T) {
 	want(t, &p, Request{Demand: Demand{Share: 8}, Pipeline: by(BestFit, notF)}, nodes, "e 0")
 	var got []string
 	for _, c := range p.Explain().Candidates {
-		line := fmt.Sprint(c.Node, c.Cards, c.Chosen, " ", c.RemovedBy, ": ", c.Reason)
+		line := fmt.Append(nil, c.Node, c.Cards, c.Chosen, " ", c.RemovedBy, ": ", c.Reason)
 		for _, part := range c.Parts {
-			line += fmt.Sprintf("%s %.4f of %.4f %s", part.Step, part.Score, c.Score, part.Statistics)
+			line = fmt.Appendf(line, "%s %.4f of %.4f %s", part.Step, part.Score, c.Score, part.Statistics)
 		}
-		got = append(got, line)
+		got = append(got, string(line))
 	}
 	if expect := []string{
 		"e[e0] true : step 0.0174 of 0.0174 [left 0 cards]",

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/nomad-caravan/caravan/internal/acl"
+	"github.com/nomad-caravan/caravan/internal/reservation"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 	"github.com/nomad-caravan/caravan/scheduler/internal/place"
@@ -141,13 +142,13 @@ func addLoads(loads map[string]api.Load, groups []*nomad.DeviceGroupStats) {
 				continue
 			}
 			stat := func(name string) *nomad.StatValue { return cmp.Or(device.Stats.Attributes[name], &nomad.StatValue{}) }
-			memory, others := stat("Memory state"), loads[uuid] // Only a card's first share has every figure.
+			memory, others := stat(reservation.StatMemory), loads[uuid] // Only a card's first share has every figure.
 			loads[uuid] = api.Load{
-				Utilization: scaled(stat("GPU utilization").IntNumeratorVal, 1, 100),
+				Utilization: scaled(stat(reservation.StatUtilization).IntNumeratorVal, 1, 100),
 				UsedBytes:   scaled(memory.IntNumeratorVal, humanize.MiByte, 1),
 				TotalBytes:  scaled(memory.IntDenominatorVal, humanize.MiByte, 1),
-				Celsius:     cmp.Or(scaled(stat("Temperature").IntNumeratorVal, 1, 1), others.Celsius),
-				Watts:       cmp.Or(scaled(stat("Power usage").IntNumeratorVal, 1, 1), others.Watts),
+				Celsius:     cmp.Or(scaled(stat(reservation.StatTemperature).IntNumeratorVal, 1, 1), others.Celsius),
+				Watts:       cmp.Or(scaled(stat(reservation.StatPower).IntNumeratorVal, 1, 1), others.Watts),
 			}
 		}
 	}

@@ -170,5 +170,8 @@ func (b stageBlock) tune(stage *pipeline.Stage) (err error) {
 			return fmt.Errorf(`disabled_validators: got %q, want "same_candidates" or "some_remain"`, validator)
 		}
 	}
+	if stage.MayEmpty && !stage.MayRemove {
+		return errors.New(`disabled_validators: "some_remain" would have no effect without "same_candidates"`)
+	}
 	return nil
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/dustin/go-humanize"
 	nomad "github.com/hashicorp/nomad/api"
 
+	"github.com/nomad-caravan/caravan/internal/reservation"
 	"github.com/nomad-caravan/caravan/scheduler/internal/place"
 	"github.com/nomad-caravan/caravan/scheduler/internal/template"
 )
@@ -91,7 +92,7 @@ func (l *ledger) describe(t *template.Template, c card, taken int) place.Card {
 		ID: c.uuid, Model: c.model(), Offer: place.Shared, Size: len(c.ids), Free: max(0, len(c.ids)-taken),
 		Excluded: cmp.Or(c.fault, t.BarCard(c.group, c.ids)), Weight: t.LikingCard(c.group, c.ids), Stats: l.world.Stats[c.uuid],
 	}
-	if c.group.Type == template.WholeType {
+	if c.group.Type == reservation.WholeType {
 		if memory := c.group.Attributes["memory"]; memory != nil && memory.IntVal != nil {
 			described.Size = max(1, int(*memory.IntVal*humanize.MiByte/humanize.GiByte))
 		}

@@ -5,21 +5,16 @@ import (
 	"strings"
 
 	nomad "github.com/hashicorp/nomad/api"
-)
 
-// The device groups that the device plugin offers.
-const (
-	Vendor     = "nvidia"
-	WholeType  = "gpu"
-	SharedType = "vram"
+	"github.com/nomad-caravan/caravan/internal/reservation"
 )
 
 // CardOf returns the UUID of the card that a device is, or is a share of.
 func CardOf(vendor, deviceType, group, id string) (uuid string, ok bool) {
-	if deviceType == SharedType {
-		return group, vendor == Vendor
+	if deviceType == reservation.SharedType {
+		return group, vendor == reservation.Vendor
 	}
-	return id, vendor == Vendor && deviceType == WholeType
+	return id, vendor == reservation.Vendor && deviceType == reservation.WholeType
 }
 
 // Ask is the resources of one replica.
@@ -74,7 +69,7 @@ func readAsk(group *nomad.TaskGroup) Ask {
 		ask = Ask{CPU: max(ask.CPU, always.CPU+p.CPU), Cores: max(ask.Cores, always.Cores+p.Cores), MemoryMB: max(ask.MemoryMB, always.MemoryMB+p.MemoryMB)}
 	}
 	for _, d := range gpuRequests(group) {
-		if deviceType(d) == SharedType {
+		if deviceType(d) == reservation.SharedType {
 			ask.ShareGiB += count(d)
 		} else {
 			ask.Cards += count(d)
@@ -87,7 +82,7 @@ func readAsk(group *nomad.TaskGroup) Ask {
 func gpuRequests(group *nomad.TaskGroup) (requests []*nomad.RequestedDevice) {
 	for _, task := range group.Tasks {
 		for _, d := range value(task.Resources).Devices {
-			if kind := deviceType(d); kind == WholeType || kind == SharedType {
+			if kind := deviceType(d); kind == reservation.WholeType || kind == reservation.SharedType {
 				requests = append(requests, d)
 			}
 		}
@@ -97,7 +92,7 @@ func gpuRequests(group *nomad.TaskGroup) (requests []*nomad.RequestedDevice) {
 
 // deviceType reads TYPE, VENDOR/TYPE or VENDOR/TYPE/NAME. For another vendor it gives the vendor.
 func deviceType(d *nomad.RequestedDevice) string {
-	kind, _, _ := strings.Cut(strings.TrimPrefix(d.Name, Vendor+"/"), "/")
+	kind, _, _ := strings.Cut(strings.TrimPrefix(d.Name, reservation.Vendor+"/"), "/")
 	return kind
 }
 

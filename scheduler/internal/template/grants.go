@@ -22,7 +22,7 @@ func (t *Template) Grants() string {
 		fmt.Fprintf(&script, "policy=%s\n", quote(policy))
 		for i := range t.Max {
 			fmt.Fprintf(&script, "printf '%%s\\n' \"$policy\" | nomad acl policy apply -namespace %s -job %s caravan-%s -\n",
-				quote(t.Namespace), quote(t.ReplicaID(i)), digest([]byte(fmt.Sprint(t.Key, " ", i))))
+				quote(t.Namespace), quote(t.ReplicaID(i)), digest(fmt.Append(nil, t.Key, " ", i)))
 		}
 	}
 	if slices.ContainsFunc(t.group().Tasks, func(task *nomad.Task) bool { return task.Vault != nil }) {

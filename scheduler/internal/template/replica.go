@@ -8,6 +8,8 @@ import (
 	"time"
 
 	nomad "github.com/hashicorp/nomad/api"
+
+	"github.com/nomad-caravan/caravan/internal/reservation"
 )
 
 const (
@@ -91,7 +93,7 @@ func (t *Template) eachPin(p Pin, visit func(list *[]*nomad.Constraint, pin noma
 	visit(&t.job.Constraints, nomad.Constraint{LTarget: "${node.unique.id}", Operand: "=", RTarget: p.NodeID})
 	cards := p.Cards
 	for _, d := range gpuRequests(t.group()) {
-		if deviceType(d) == SharedType {
+		if deviceType(d) == reservation.SharedType {
 			visit(&d.Constraints, nomad.Constraint{LTarget: "${device.attr.uuid}", Operand: "=", RTarget: strings.Join(p.Cards, ",")})
 			continue
 		}

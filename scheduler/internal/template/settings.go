@@ -43,7 +43,7 @@ func (s *Settings) read(meta map[string]string) error {
 		"caravan_target_rows":   readNumber(&s.TargetRows, 1, 1<<20),
 		keyPlacement:            readChoice(&s.ByNomad, "nomad", "caravan"),
 		"caravan_delay":         readChoice(&s.Delay, "true", "false"),
-		"caravan_pipeline":      func(text string) error { s.Pipeline = text; return nil },
+		"caravan_pipeline":      func(text string) error { s.Pipeline = text; return nil }, //nolint:unparam // Only the scheduler's config can judge it.
 	}
 	for _, key := range slices.Sorted(maps.Keys(meta)) {
 		read, known := readers[key]

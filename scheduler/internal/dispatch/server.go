@@ -18,8 +18,8 @@ const (
 	scrapeFor = time.Minute
 )
 
-// watchEngine reads a server's own metrics, which show the work that others give it.
-func (m *Model) watchEngine(ctx context.Context, l *link, r *model.Replica) {
+// watchServer reads a server's own metrics, which show the work that others give it.
+func (m *Model) watchServer(ctx context.Context, l *link, r *model.Replica) {
 	var called time.Time
 	for {
 		select {
@@ -38,7 +38,7 @@ func (m *Model) watchEngine(ctx context.Context, l *link, r *model.Replica) {
 			return
 		case status == http.StatusOK && err == nil:
 			load := readEngineLoad(page)
-			m.tell(ctx, func(now time.Time) { m.state.ReportEngine(now, r, load) })
+			m.tell(ctx, func(now time.Time) { m.state.ReportServer(now, r, load) })
 		}
 	}
 }
@@ -46,8 +46,8 @@ func (m *Model) watchEngine(ctx context.Context, l *link, r *model.Replica) {
 // readEngineLoad knows the metrics of vLLM, SGLang and llama.cpp. It looks only at
 // the lines that it wants, since a page may have thousands. A server with several
 // engines has a series for each.
-func readEngineLoad(page []byte) model.EngineLoad {
-	load := model.EngineLoad{Running: math.NaN(), Waiting: math.NaN(), CacheUse: math.NaN()}
+func readEngineLoad(page []byte) model.ServerLoad {
+	load := model.ServerLoad{Running: math.NaN(), Waiting: math.NaN(), CacheUse: math.NaN()}
 	for line := range bytes.Lines(page) {
 		nameEnd := max(0, bytes.IndexAny(line, "{ "))
 		figure, combine := &load.Running, func(a, b float64) float64 { return a + b }

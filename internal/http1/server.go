@@ -1,0 +1,135 @@
+// Package http1 carries plain HTTP/1.1 exchanges at less cost than net/http does, as a
+// server and as a client. What goes is the goroutines, contexts and timers that net/http
+// sets up for each request, which cost more than a small inference does.
+package http1
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/http"
+	"sync"
+	"time"
+)
+
+// Server answers plain requests itself. At the first that is anything else, such as
+// HTTP/2, a body in chunks or a mistake, it passes the connection on to net/http for good.
+//
+// A request's context is its connection's: it does not end when the handler returns.
+type Server struct {
+	standard *http.Server
+	rest     *handover
+	hangUps  *hangUps
+
+	mu    sync.Mutex
+	conns map[*conn]struct{}
+}
+
+// NewServer takes over a server, and keeps to its Handler, ErrorLog, ReadTimeout and
+// IdleTimeout, all of which must be set.
+func NewServer(standard *http.Server, listener net.Listener) (*Server, error) {
+	hangUps, err := watchHangUps()
+	if err != nil {
+		return nil, err
+	}
+	return &Server{standard: standard, rest: newHandover(listener), hangUps: hangUps, conns: map[*conn]struct{}{}}, nil
+}
+
+// Serve is [http.Server.Serve]. For TLS, the listener comes from [tls.NewListener].
+func (s *Server) Serve() error {
+	go s.accept()
+	return s.standard.Serve(s.rest)
+}
+
+func (s *Server) accept() {
+	for {
+		socket, err := s.rest.Listener.Accept()
+		if err != nil {
+			if !s.rest.give(nil, err) { // It knows which errors pass, and waits before it takes another.
+				return
+			}
+			continue
+		}
+		c := newConn(s, socket)
+		s.mu.Lock()
+		s.conns[c] = struct{}{}
+		s.mu.Unlock()
+		go func() {
+			c.serve()
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			delete(s.conns, c)
+		}()
+	}
+}
+
+// Shutdown is [http.Server.Shutdown].
+func (s *Server) Shutdown(ctx context.Context) error {
+	standard := make(chan error, 1)
+	go func() { standard <- s.standard.Shutdown(ctx) }()
+	for poll := time.Tick(5 * time.Millisecond); ctx.Err() == nil; {
+		if <-poll; s.each((*conn).closeIfIdle) == 0 {
+			break
+		}
+	}
+	return errors.Join(<-standard, ctx.Err())
+}
+
+// Close is [http.Server.Close].
+func (s *Server) Close() error {
+	defer s.hangUps.close()
+	defer s.each((*conn).close)
+	return s.standard.Close()
+}
+
+func (s *Server) each(do func(*conn)) (conns int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for c := range s.conns {
+		do(c)
+	}
+	return len(s.conns)
+}
+
+// handover is the listener that net/http serves.
+type handover struct {
+	net.Listener
+	accepted chan accepted
+	// open ends when net/http stops listening.
+	open  context.Context
+	close context.CancelFunc
+}
+
+type accepted struct {
+	conn net.Conn
+	err  error
+}
+
+func newHandover(listener net.Listener) *handover {
+	h := &handover{Listener: listener, accepted: make(chan accepted)}
+	h.open, h.close = context.WithCancel(context.Background())
+	return h
+}
+
+func (h *handover) give(conn net.Conn, err error) (taken bool) {
+	select {
+	case h.accepted <- accepted{conn, err}:
+		return true
+	case <-h.open.Done():
+		return false
+	}
+}
+
+func (h *handover) Accept() (net.Conn, error) {
+	select {
+	case a := <-h.accepted:
+		return a.conn, a.err
+	case <-h.open.Done():
+		return nil, net.ErrClosed
+	}
+}
+
+func (h *handover) Close() error {
+	h.close()
+	return h.Listener.Close()
+}

@@ -1,0 +1,59 @@
+package http1
+
+import (
+	"crypto/tls"
+	"net"
+	"time"
+)
+
+// socket sets a deadline only when it comes to read or write, and only if the one
+// in force is not near enough. A busy connection then hardly ever moves a timer.
+type socket struct {
+	net.Conn
+	readBy, writeBy   time.Time
+	readSet, writeSet time.Time
+}
+
+func (s *socket) Read(p []byte) (int, error) {
+	if move(&s.readSet, s.readBy) {
+		_ = s.SetReadDeadline(s.readSet) // If the connection is broken, Read says so.
+	}
+	return s.Conn.Read(p)
+}
+
+func (s *socket) Write(p []byte) (int, error) {
+	if move(&s.writeSet, s.writeBy) {
+		_ = s.SetWriteDeadline(s.writeSet) // If the connection is broken, Write says so.
+	}
+	return s.Conn.Write(p)
+}
+
+// prepare sets both deadlines, for one who is about to use the connection itself.
+func (s *socket) prepare(deadline time.Time) error {
+	s.readSet, s.writeSet = deadline, deadline
+	return s.SetDeadline(deadline)
+}
+
+// move reports whether a deadline had to change. It is never early, and late by a fiftieth at most.
+func move(set *time.Time, wanted time.Time) bool {
+	var slack time.Duration
+	if !wanted.IsZero() {
+		slack = max(time.Until(wanted)/50, 0)
+	}
+	if late := set.Sub(wanted); late >= 0 && late <= slack {
+		return false
+	}
+	*set = wanted.Add(slack / 2)
+	return true
+}
+
+func rawOf(stream net.Conn) *net.TCPConn {
+	if secure, ok := stream.(*tls.Conn); ok {
+		stream = secure.NetConn()
+	}
+	return stream.(*net.TCPConn)
+}
+
+func closeWrite(stream net.Conn) error {
+	return stream.(interface{ CloseWrite() error }).CloseWrite()
+}

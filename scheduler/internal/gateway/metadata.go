@@ -1,0 +1,59 @@
+package gateway
+
+import (
+	"context"
+	"time"
+
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/internal/tensor"
+	"github.com/nomad-caravan/caravan/internal/version"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/dispatch"
+	"github.com/nomad-caravan/caravan/scheduler/internal/kserve"
+	"github.com/nomad-caravan/caravan/scheduler/internal/openai"
+)
+
+var serverMetadata = kserve.ServerMetadata{Name: "caravan", Version: version.Number, Extensions: []string{"binary_tensor_data"}}
+
+func (g *gateway) model(ctx context.Context, name, version string) (*dispatch.Model, error) {
+	m, err := g.permitted(ctx, name)
+	if err == nil && version != "" && version != modelVersion {
+		return nil, api.Errorf(api.NotFound, "model %q has no version %.40q; its only version is %q", m.Name(), version, modelVersion)
+	}
+	return m, err
+}
+
+func (g *gateway) metadata(ctx context.Context, name, version string) (kserve.ModelMetadata, error) {
+	m, err := g.model(ctx, name, version)
+	if err == nil {
+		err = m.Await(ctx, time.Now().Add(g.Timeout))
+	}
+	if err == nil {
+		err = wantTensors(m)
+	}
+	if err != nil {
+		return kserve.ModelMetadata{}, err
+	}
+	d := m.Description()
+	whole := func(specs []tensor.Spec) (all []kserve.TensorMetadata) {
+		for _, s := range specs {
+			shape := append(tensor.Shape{}, d.WholeShape(s, tensor.Varies)...) // A scalar's is [], not null.
+			all = append(all, kserve.TensorMetadata{Name: s.Name, Datatype: s.Datatype, Shape: shape})
+		}
+		return all
+	}
+	return kserve.ModelMetadata{
+		Name: m.Name(), Versions: []string{modelVersion}, Platform: "caravan_" + d.Engine, Inputs: whole(d.Inputs), Outputs: whole(d.Outputs),
+		Unbatched: d.Unbatched,
+	}, nil
+}
+
+func takesTensors(d *replica.Description) bool { return len(d.Inputs) > 0 }
+
+// wantTensors refuses a language model. The model must have a description.
+func wantTensors(m *dispatch.Model) error {
+	if takesTensors(m.Description()) {
+		return nil
+	}
+	return api.Errorf(api.Invalid, "model %q is a language model, and takes no tensors: post to %s or %s", m.Name(), openai.Chat, openai.Completions)
+}
