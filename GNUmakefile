@@ -5,6 +5,7 @@ TOOLS := $(addprefix .tools/,bin/nomad bin/consul bin/nomad-1.9.7 bin/ptxas lib/
 INTEROP_PYTHON := .tools/bin/python-interop
 LINTER := .tools/bin/golangci-lint
 LLAMA_SERVER := .tools/env/llama.cpp/bin/llama-server
+PEERS := $(addprefix .tools/,bin/python-peers bin/python-triton env/nginx/bin/nginx ggml/libggml-cpu.so.0) $(LLAMA_SERVER)
 
 # The lint target vets. To do it again would analyse every dependency for each kind of build.
 # Short tests try fewer seeds and samples, and skip nothing. SHORT= tries them all.
@@ -13,10 +14,10 @@ GO_TEST := go test -vet=off $(SHORT)
 
 PYTHON_FILES = $(shell find . -name .tools -prune -o -name '*.py' -print)
 
-.PHONY: help build dist tools demo test interop screenshot chaos soak bench lint generate gpu-check
+.PHONY: help build dist tools demo test interop screenshot chaos chaos-short soak bench lint generate gpu-check
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 build: ## Build bin/caravan
 	go build -o bin/caravan ./cmd/caravan
@@ -45,14 +46,20 @@ chaos: .tools/bin/nomad .tools/bin/consul ## Cause FAULTS faults, drawn from SEE
 	rm -rf dist/chaos && mkdir -p dist/chaos
 	CARAVAN_TEST_NO_SKIP=1 $(GO_TEST) -count=1 -timeout=0 -v -artifacts -outputdir=$(CURDIR)/dist/chaos ./e2e/chaos -seed=$(SEED) -faults=$(FAULTS) -only='$(ONLY)'
 
+chaos-short: ## Cause one each of the faults that are soon over
+	$(MAKE) chaos FAULTS=7 ONLY='kill (the|scheduler)|fail a card|for a moment'
+
 soak: tools ## Look for growth in memory, goroutines and files over 20 minutes
 	go test -timeout=40m -run '^$$' -bench Soak -benchtime 20m ./e2e
 
 screenshot: .tools/bin/nomad $(INTEROP_PYTHON) ## Take docs/ui.png, on a private cluster
 	CARAVAN_TEST_NO_SKIP=1 $(GO_TEST) -count=1 -run WebPage ./e2e/interop -screenshot "$(CURDIR)/docs/ui.png"
 
-bench: tools ## Run every benchmark, one package at a time
-	go test -p 1 -timeout=60m -run '^$$' -bench . ./...
+BENCH := .
+ROUNDS := 21
+bench: tools $(PEERS) ## Measure Caravan beside its peers; BENCH=Echo picks one
+	go test -timeout=60m -run '^$$' -bench '$(BENCH)' -benchtime $(ROUNDS)x ./e2e/peers
+	$(if $(filter . Tenfold,$(BENCH)),go test -run '^$$' -bench Tenfold -benchtime $(ROUNDS)x ./scheduler)
 
 lint: $(LINTER) $(INTEROP_PYTHON) ## Check the Go, go.mod and the Python
 	GOGC=400 $(LINTER) run
@@ -70,7 +77,7 @@ gpu-check: ## Build dist/gpu-check, a folder that checks a machine's GPU, and ru
 	cp -r examples dist/gpu-check/
 	dist/gpu-check/gpu-check
 
-$(TOOLS) $(INTEROP_PYTHON) $(LINTER) $(LLAMA_SERVER):
+$(TOOLS) $(INTEROP_PYTHON) $(LINTER) $(PEERS):
 	@go run ./internal/tools $@
 
 $(INTEROP_PYTHON): e2e/interop/requirements.txt

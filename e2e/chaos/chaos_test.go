@@ -50,6 +50,7 @@ func TestChaos(t *testing.T) {
 	}
 	r.logf("%v", &r.totals)
 
+	r.must(atOnce(r.nodes, r.awaitReplicasOn))
 	r.must(r.awaitNoLeak("with the models serving", serving))
 	r.must(r.stopModels(r.models...))
 	r.must(r.fillCards())

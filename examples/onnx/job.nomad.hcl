@@ -9,10 +9,22 @@ variable "name" {
   default     = "onnx"
 }
 
+variable "count" {
+  description = "How many replicas to run."
+  type        = number
+  default     = 1
+}
+
 variable "max_rows" {
   description = "The most rows in one batch."
   type        = number
   default     = 32
+}
+
+variable "max_wait" {
+  description = "How long a request may wait for others to fill its batch."
+  type        = string
+  default     = "0s"
 }
 
 variable "cpu" {
@@ -38,6 +50,8 @@ job "onnx" {
   name = var.name
 
   group "onnx" {
+    count = var.count
+
     network {
       port "infer" {}
     }
@@ -67,6 +81,7 @@ job "onnx" {
 
         batching {
           max_rows = var.max_rows
+          max_wait = var.max_wait
         }
       }
 

@@ -60,6 +60,12 @@ var catalog = map[string]tool{
 	}},
 	"bin/python":         optional(python("python", "numpy")),
 	"bin/python-interop": {sources: []source{python("python-interop", "--requirement", "e2e/interop/requirements.txt")}},
+
+	// These are the peers that `make bench` runs.
+	"bin/python-peers":      {sources: []source{python("python-peers", "--requirement", "e2e/peers/requirements.txt")}},
+	"bin/python-triton":     {sources: []source{python("python-triton", "--requirement", "e2e/peers/requirements-triton.txt")}},
+	"ggml/libggml-cpu.so.0": {sources: []source{nativeGGML}},
+	"env/nginx/bin/nginx":   {sources: []source{condaForge("nginx", []string{"nginx=1.31.1"})}},
 }
 
 var cudaTarget = map[string]string{"amd64": "targets/x86_64-linux", "arm64": "targets/sbsa-linux"}[runtime.GOARCH]

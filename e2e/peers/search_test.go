@@ -1,0 +1,82 @@
+package peers
+
+import (
+	"bytes"
+	"fmt"
+	"net/http"
+	"os"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/nomad-caravan/caravan/internal/npy"
+	"github.com/nomad-caravan/caravan/internal/refsearch"
+	"github.com/nomad-caravan/caravan/internal/tensor"
+)
+
+// searching is a library's settings. Its callers share the cores out as threads.
+type searching struct {
+	library string
+	callers int
+}
+
+// BenchmarkSearch has the libraries in the caller's own process, and Caravan's kernel behind Nomad and a scheduler.
+func BenchmarkSearch(b *testing.B) {
+	const count, dim, rows = 100_000, 384, 32
+	s := newSite(b)
+	vectors, queries := refsearch.Vectors(1, count, dim), refsearch.Vectors(2, rows, dim)
+	var right []int32
+	var rightScores []float32
+	for row := range rows {
+		ids, scores := refsearch.Search(vectors, queries[row*dim:][:dim])
+		right, rightScores = append(right, ids...), append(rightScores, scores...)
+	}
+	save := func(name string, datatype tensor.Datatype, data []byte, shape ...int64) string {
+		var file bytes.Buffer
+		must(b, npy.Write(&file, tensor.Tensor{Datatype: datatype, Shape: shape, Data: data}))
+		return s.cluster.WriteFile(b, name+".npy", file.Bytes())
+	}
+	files := []any{
+		save("vectors", tensor.FP32, tensor.Data(vectors), count, dim),
+		save("queries", tensor.FP32, tensor.Data(queries), rows, dim),
+		save("scores", tensor.FP32, tensor.Data(rightScores), rows, refsearch.Top),
+	}
+
+	q := binaryQuestion("query", rows, tensor.Data(queries))
+	q.check = func(_ http.Header, reply []byte) error { return same(bytes.Contains(reply, tensor.Data(right)), true) }
+	job := s.cluster.RunExample(b, "search", fmt.Sprint("vectors=", files[0]), fmt.Sprint("dim=", dim), cpu(cores))
+	caravan := s.caravan(job, inferPath("search"), fmt.Sprint("lanes ", cores))
+	rates := map[*server]measure{caravan: rateOf(load{2 * cores, func(int) question { return q }}, rows)}
+	rate := measure(func(s *server, lasts time.Duration) (float64, error) { return rates[s](s, lasts) })
+
+	start := func(name, pkg string) func(searching) *server {
+		return func(with searching) *server {
+			peer, rate := s.library(s.versioned(name, "peers", pkg), with, files)
+			rates[peer] = rate
+			return peer
+		}
+	}
+	faiss := best(b, rate, start("FAISS", "faiss-cpu"), searching{"faiss", 1}, searching{"faiss", cores}, searching{"faiss-blas", 1}, searching{"faiss-blas", cores})
+	numpy := best(b, rate, start("NumPy", "numpy"), searching{"numpy", 1}, searching{"numpy", cores})
+	race(b, &table{title: "search, 100,000 by 384, batches of 32: queries a second", measure: rate, servers: []*server{caravan, faiss, numpy}})
+}
+
+// library starts search.py, which measures itself when it is asked.
+func (s site) library(name string, with searching, files []any) (*server, measure) {
+	cmd, threads := s.python("peers", append([]any{"search.py", with.library, with.callers}, files...)...), cores/with.callers
+	cmd.Env = append(cmd.Env, fmt.Sprint("OMP_NUM_THREADS=", threads), fmt.Sprint("OPENBLAS_NUM_THREADS=", threads))
+	cmd.Stderr, cmd.SysProcAttr = os.Stderr, &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
+	orders, err := cmd.StdinPipe()
+	must(s, err)
+	figures, err := cmd.StdoutPipe()
+	must(s, err)
+	must(s, cmd.Start())
+	stop := func() { _, _ = cmd.Process.Kill(), cmd.Wait() } // It may have been stopped already.
+	s.Cleanup(stop)
+	peer := &server{name: name, settings: fmt.Sprintf("%s, callers %d, threads %d", with.library, with.callers, threads), group: cmd.Process.Pid, stop: stop}
+	return peer, func(_ *server, lasts time.Duration) (rate float64, err error) {
+		fmt.Fprintln(orders, lasts.Seconds())
+		_, err = fmt.Fscanln(figures, &rate)
+		return rate, err
+	}
+}

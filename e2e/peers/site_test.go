@@ -1,0 +1,110 @@
+package peers
+
+import (
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strconv"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+
+	"github.com/nomad-caravan/caravan/e2e/internal/cluster"
+	"github.com/nomad-caravan/caravan/internal/agent"
+	"github.com/nomad-caravan/caravan/internal/testenv"
+)
+
+func TestMain(m *testing.M) {
+	if len(os.Args) > 2 && os.Args[1] == plainCommand {
+		panic(servePlain(os.Args[2], os.Args[3], os.Args[4:]))
+	}
+	cluster.Main(m)
+}
+
+// coreMHz is what the node is told of each core, so that a job's cpu says how many it gets.
+const coreMHz = 1000
+
+var cores = runtime.NumCPU()
+
+// site is a real Nomad with a scheduler, and the peers beside it. None has keys or TLS.
+type site struct {
+	*testing.B
+	cluster   *cluster.Cluster
+	scheduler *cluster.Scheduler
+}
+
+func newSite(b *testing.B) site {
+	c := cluster.Start(b, cluster.Options{
+		Open: true, NoDevice: true, RawExec: true,
+		AgentHCL: fmt.Sprintf("client { cpu_total_compute = %d }", cores*coreMHz),
+		Env:      []string{"LD_LIBRARY_PATH=" + filepath.Dir(cluster.Library(b, "libonnxruntime.so"))},
+	})
+	return site{b, c, c.StartScheduler(b)}
+}
+
+func cpu(cores int) string { return fmt.Sprint("cpu=", cores*coreMHz) }
+
+// caravan serves a job's model. The path is under the scheduler's URL.
+func (s site) caravan(job *cluster.Job, path, settings string) *server {
+	s.scheduler.WaitReady(s, job.ID)
+	return &server{name: "Caravan", settings: settings, url: s.scheduler.URL + path, stop: func() { job.Stop(s) }}
+}
+
+// peer starts a program, whose arguments have PORT for its own, and waits until it listens.
+func (s site) peer(name, settings, path string, cmd *exec.Cmd) *server {
+	s.Helper()
+	port := s.cluster.FreePort(s)
+	for i, arg := range cmd.Args {
+		cmd.Args[i] = strings.ReplaceAll(arg, "PORT", strconv.Itoa(port))
+	}
+	cmd.Env = append(agent.Environ(), cmd.Env...)
+	p, _ := cluster.Launch(s, "peer", cmd)
+	stop := sync.OnceFunc(func() {
+		_ = syscall.Kill(-p.PID(), syscall.SIGKILL) // It may have ended by itself.
+		<-p.Exited()
+	})
+	s.Cleanup(stop)
+	must(s, p.Await(s.Context(), func() error {
+		conn, err := net.Dial("tcp", agent.Loopback(port))
+		if err == nil {
+			conn.Close()
+		}
+		return err
+	}))
+	return &server{name: name, settings: settings, url: "http://" + agent.Loopback(port) + path, group: p.PID(), stop: stop}
+}
+
+// awaitOK waits until a peer that listens has also loaded its model.
+func (s site) awaitOK(peer *server, path, readyPath string) *server {
+	cluster.Wait(s, peer.name, func() error { return cluster.GetOK(strings.TrimSuffix(peer.url, path) + readyPath) })
+	return peer
+}
+
+func (s site) python(env string, args ...any) *exec.Cmd {
+	cmd := exec.Command(testenv.Tool(s, "bin/python-"+env))
+	for _, arg := range args {
+		cmd.Args = append(cmd.Args, fmt.Sprint(arg))
+	}
+	cmd.Env = []string{"PYTHONDONTWRITEBYTECODE=1"}
+	return cmd
+}
+
+// versioned is a peer's name with the version of its Python package.
+func (s site) versioned(name, env, pkg string) string {
+	return name + " " + strings.TrimSpace(cluster.Output(s, s.python(env, "-c", "import importlib.metadata as m, sys; print(m.version(sys.argv[1]))", pkg)))
+}
+
+// packaged is the name and version of a package from conda-forge.
+func (s site) packaged(env, pkg string) string {
+	records, _ := filepath.Glob(testenv.Tool(s, "env/"+env+"/conda-meta") + "/" + pkg + "-[0-9]*.json") // The pattern is sound.
+	must(s, same(len(records), 1))
+	return pkg + " " + strings.Split(strings.TrimPrefix(filepath.Base(records[0]), pkg), "-")[1]
+}
+
+func (s site) plain(name, role, path string, args ...string) *server {
+	return s.peer(name, runtime.Version(), path, exec.Command(os.Args[0], append([]string{plainCommand, role, "127.0.0.1:PORT"}, args...)...))
+}
