@@ -2,6 +2,8 @@ module github.com/nomad-caravan/caravan
 
 go 1.26.7
 
+toolchain go1.26.9
+
 require (
 	github.com/NVIDIA/go-nvml v0.13.4-1
 	github.com/cenkalti/backoff/v5 v5.0.3
