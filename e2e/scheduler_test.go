@@ -124,8 +124,12 @@ func TestTheSchedulerServesWhileNomadIsAway(t *testing.T) {
 	s.WaitReady(t, "echo")
 	load := startEchoLoad(t, s, "echo")
 
+	plugin := c.PluginPID(t, "nomad-driver-caravan")
 	c.StopAgent(os.Kill)
 	waitStatus(t, s, "echo", "Discovery through nomad is failing")
+	cluster.Wait(t, "the plugin to follow its agent", func() error {
+		return cluster.Want(slices.Contains(c.PIDs(t, func([]string) bool { return true }), plugin), false)
+	})
 	load.awaitMore(t)
 	c.StartAgent(t)
 	cluster.Output(t, s.Caravan(t, "status", "--wait"))

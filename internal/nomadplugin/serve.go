@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"time"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/go-plugin"
@@ -78,12 +79,26 @@ func Recoverable(err error) error {
 }
 
 func serve(log hclog.Logger, register func(*grpc.Server)) {
+	agent := os.Getppid()
 	plugin.Serve(&plugin.ServeConfig{
 		HandshakeConfig: Handshake,
 		Plugins:         plugin.PluginSet{"caravan": &services{register: register}},
-		GRPCServer:      plugin.DefaultGRPCServer,
 		Logger:          log,
+		GRPCServer: func(options []grpc.ServerOption) *grpc.Server {
+			server := grpc.NewServer(options...)
+			go stopAfter(agent, server)
+			return server
+		},
 	})
+}
+
+// stopAfter ends a plugin whose agent was killed. The next agent starts its
+// own, and ends only those that the last had lived to record.
+func stopAfter(agent int, server *grpc.Server) {
+	for os.Getppid() == agent {
+		time.Sleep(time.Second)
+	}
+	server.Stop()
 }
 
 // services is the one entry of the plugin set; its label never travels.
