@@ -2,7 +2,7 @@ module github.com/nomad-caravan/caravan
 
 go 1.26.7
 
-toolchain go1.26.9
+toolchain go1.26.10
 
 require (
 	github.com/NVIDIA/go-nvml v0.13.4-1
