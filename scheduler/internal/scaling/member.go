@@ -13,6 +13,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/template"
 )
 
 // placeWait is how long Nomad has to make the allocation that its plan promised.
@@ -69,6 +70,12 @@ func (f *fleet) enlist(jobID string, job Job) {
 			m.prior = a
 		}
 	}
+	// Nomad does not bring an allocation up to a reverted version if its place has gone bad. It is
+	// the member's own all the same, and to revert to it again would never end.
+	if pin := job.Replica.Pin; m.alloc == nil && m.prior != nil && isAt(m.prior, pin) && f.p.ledger.unfit(pin) != "" {
+		m.alloc, m.prior = m.prior, nil
+		m.wasReady = m.wasReady || f.ready(m) // That is no proof of the job's version.
+	}
 	if m.alloc == nil && m.dead == nil && !m.placed {
 		f.p.ledger.expect(job.Replica.From.Ask, job.Replica.Pin)
 	}
@@ -84,6 +91,10 @@ func (f *fleet) noteStopping(jobID string) {
 			f.stopping = append(f.stopping, api.Placed{JobID: jobID, AllocID: a.ID, State: api.Retiring, Node: a.NodeName, Cards: slices.Sorted(maps.Keys(cardsOf(a)))})
 		}
 	}
+}
+
+func isAt(a *nomad.AllocationListStub, pin template.Pin) bool {
+	return a.NodeID == pin.NodeID && slices.Equal(slices.Sorted(maps.Keys(cardsOf(a))), slices.Sorted(slices.Values(pin.Cards)))
 }
 
 func live(a *nomad.AllocationListStub) bool {
@@ -116,7 +127,7 @@ func (f *fleet) broken(m *member) (why string, blamed bool) {
 		return "Nomad has not placed it", false
 	case m.alloc == nil:
 		return "", false
-	case !slices.Equal(slices.Sorted(maps.Keys(cardsOf(m.alloc))), slices.Sorted(slices.Values(r.Cards))):
+	case !isAt(m.alloc, r.Pin):
 		f.refuse(r.Pin, "it did not assign the devices that were pinned")
 		return "Nomad gave it other cards than it was pinned to", false
 	case m.isCanary() && m.alloc.DeploymentStatus.Healthy != nil && !*m.alloc.DeploymentStatus.Healthy:

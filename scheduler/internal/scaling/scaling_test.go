@@ -236,6 +236,16 @@ func TestRollsKeepCapacityUpAndStopAtABadVersion(t *testing.T) {
 	}
 }
 
+func TestAMoveThatFailsIsRevertedOnceAndTriedAgain(t *testing.T) {
+	s := newSim(t, "a gpu", "b gpu")
+	s.run("m", "gpu", "min_replicas=1", "max_replicas=1")
+	s.expect(5*second, "start m-g-0 v0 a0")
+	s.Nodes[0].NodeResources.Devices[0].Instances[0].Healthy, s.Index = false, s.Index+1
+	s.expect(tick, "start m-g-0 v0 b0 canary")
+	s.Allocs[1].ClientStatus, s.Index = nomad.AllocClientStatusFailed, s.Index+1
+	s.expect(minute, "revert m-g-0", "start m-g-0 v0 b0 canary", "promote m-g-0")
+}
+
 func TestWhatACanaryReplacesGetsNoMoreWorkOnceItIsPromoted(t *testing.T) {
 	s := newSim(t, "a")
 	s.run("m", "", "min_replicas=1", "max_replicas=1")

@@ -200,7 +200,7 @@ func (s *sim) apply(a Action, allowed bool) error {
 	case Revert:
 		s.register(s.history[a.JobID][a.Version])
 		s.stop(a.JobID, func(alloc *nomad.AllocationListStub) bool {
-			if alloc.JobVersion == a.Version {
+			if alloc.JobVersion == a.Version && newLedger(s.World).unfit(s.Jobs[name].Replica.Pin) == "" { // Nomad updates it in place.
 				alloc.JobVersion = s.Jobs[name].Version
 			}
 			return alloc.JobVersion == job.Version
