@@ -63,7 +63,7 @@ and in Consul if CONSUL_HTTP_ADDR or the config file names one.`,
 			}
 			defer listener.Close()
 			log := hclog.New(&hclog.LoggerOptions{Name: "scheduler", Level: hclog.LevelFromString(string(c.LogLevel)), Output: cmd.ErrOrStderr()})
-			defer heap.Reserve()()
+			heap.Reserve()
 			return serve(cmd.Context(), c, listener, log)
 		},
 	}

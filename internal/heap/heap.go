@@ -1,13 +1,10 @@
 // Package heap keeps a busy process with a small heap from collecting it hundreds of times a second.
 package heap
 
-import "runtime"
+import "sync"
 
-const reserveBytes = 24 << 20
+var ballast = sync.OnceValue(func() []byte { return make([]byte, 24<<20) })
 
-// Reserve has the collector let more garbage gather, until release. Untouched, the reserve
+// Reserve has the collector let more garbage gather from now on. Untouched, the reserve
 // itself takes no memory. A higher GOGC would do as well, but would multiply a large heap too.
-func Reserve() (release func()) {
-	ballast := make([]byte, reserveBytes)
-	return func() { runtime.KeepAlive(ballast) }
-}
+func Reserve() { ballast() }

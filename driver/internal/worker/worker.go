@@ -26,6 +26,9 @@ import (
 // batches it held. Losing the connection tells them nearly as much.
 const lastWords = 250 * time.Millisecond
 
+// A few batches over this size make enough garbage for a collection.
+const largeBatchBytes = 256 << 10
+
 type worker struct {
 	spec     Spec
 	log      hclog.Logger
@@ -94,11 +97,8 @@ func (w *worker) run(drain, finish context.Context) error {
 	go replica.Serve(w.listener, gate.Guard(w.server)) //nolint:errcheck // It ends when the listener is closed.
 	go w.beat()
 
-	if w.spec.Config.Server == nil {
-		defer heap.Reserve()() // Tensors make much garbage.
-		if len(w.spec.GPUs.UUIDs) == 0 {
-			runtime.GOMAXPROCS(max(1, w.spec.Cores)) // Threads that look for work would take cores that are not the task's.
-		}
+	if w.spec.Config.Server == nil && len(w.spec.GPUs.UUIDs) == 0 {
+		runtime.GOMAXPROCS(max(1, w.spec.Cores)) // Threads that look for work would take cores that are not the task's.
 	}
 	e, serve, err := w.open(drain)
 	if err != nil {
@@ -146,7 +146,11 @@ func (w *worker) beat() {
 
 func (w *worker) metered(e engine.Engine) replica.RunFunc {
 	return func(inputs []tensor.Tensor) ([]tensor.Tensor, time.Duration, error) {
-		batch := w.meter.Begin(tensor.TotalBytes(inputs))
+		bytes := tensor.TotalBytes(inputs)
+		if bytes > largeBatchBytes {
+			heap.Reserve()
+		}
+		batch := w.meter.Begin(bytes)
 		outputs, busy, err := e.Run(inputs)
 		w.meter.End(batch, tensor.TotalBytes(outputs), err == nil)
 		return outputs, busy, markCrash(e, err)
