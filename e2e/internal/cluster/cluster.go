@@ -22,6 +22,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -84,6 +85,8 @@ type Cluster struct {
 	agent    *agent.Agent
 	nextPort atomic.Int64
 	lastPort int
+	// reported has each test's jobs that have been cleaned up. A test may run one hundreds of times.
+	reported sync.Map
 }
 
 // Start returns a cluster that can run tasks. When the test ends it is removed,

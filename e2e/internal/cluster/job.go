@@ -55,7 +55,7 @@ func (c *Cluster) run(tb testing.TB, dir, stdin, file string, variables []string
 	j := &Job{ID: parsed.Job.ID, Namespace: cmp.Or(parsed.Job.Namespace, api.DefaultNamespace), cluster: c}
 	tb.Cleanup(func() {
 		c.resumeIfStopped(tb)
-		if tb.Failed() {
+		if _, told := c.reported.LoadOrStore([...]string{tb.Name(), j.Namespace, j.ID}, true); tb.Failed() && !told {
 			j.report(tb)
 		}
 		j.Stop(tb)
