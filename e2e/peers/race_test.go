@@ -13,8 +13,8 @@ import (
 	"github.com/dustin/go-humanize"
 )
 
-// A server runs for this long in a heat, and for this long in each round.
-const heatTime, roundTime = time.Second / 2, time.Second / 2
+// turnTime is how long a server runs at once. Many short turns share the host's slow spells out evenly.
+const turnTime = time.Second / 2
 
 // server is a contender that has been started, with one choice of its settings.
 type server struct {
@@ -33,11 +33,11 @@ func (s *server) signal(b *testing.B, signal syscall.Signal) {
 // A measure gives a server's figure.
 type measure func(s *server, lasts time.Duration) (float64, error)
 
-func (m measure) of(b *testing.B, s *server, lasts time.Duration) float64 {
+func (m measure) of(b *testing.B, s *server) float64 {
 	b.Helper()
 	s.signal(b, syscall.SIGCONT)
 	defer s.signal(b, syscall.SIGSTOP)
-	figure, err := m(s, lasts)
+	figure, err := m(s, turnTime)
 	if err != nil {
 		b.Fatalf("%s, with %s: %v", s.name, s.settings, err)
 	}
@@ -57,13 +57,13 @@ func best[S any](b *testing.B, m measure, start func(S) *server, settings ...S) 
 	for i := 0; i < len(settings) && len(settings) > 1; i++ {
 		s := start(settings[i])
 		for range 3 {
-			figures[i] = max(figures[i], m.of(b, s, heatTime))
+			figures[i] = max(figures[i], m.of(b, s))
 		}
 		fmt.Printf("heat: %s with %s: %.4g\n", s.name, s.settings, figures[i])
 		s.stop()
 	}
 	s := start(settings[slices.Index(figures, slices.Max(figures))])
-	m.of(b, s, heatTime)
+	m.of(b, s)
 	return s
 }
 
@@ -83,7 +83,7 @@ func race(b *testing.B, tables ...*table) {
 			round := make([]float64, len(t.servers))
 			for turn := range t.servers {
 				i := (turn + len(t.figures)) % len(t.servers) // Each round starts with the next.
-				round[i] = t.measure.of(b, t.servers[i], roundTime)
+				round[i] = t.measure.of(b, t.servers[i])
 			}
 			t.figures = append(t.figures, round)
 		}

@@ -124,7 +124,7 @@ func BenchmarkDigits(b *testing.B) {
 	// A peer that cannot keep up with the arrivals would have no p99 to speak of.
 	rates := map[*server]float64{}
 	for _, peer := range peers {
-		rates[peer] = rate.of(b, peer, heatTime)
+		rates[peer] = rate.of(b, peer)
 	}
 	fastest := slices.MaxFunc(peers, func(a, b *server) int { return int(rates[a] - rates[b]) })
 	perSecond := 100 * math.Round(rates[fastest]/2/100)

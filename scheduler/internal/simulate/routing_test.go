@@ -37,11 +37,11 @@ func TestAHitIsALeadingBlockThatWasUsedLately(t *testing.T) {
 
 func TestAPopularPrefixSwampsNoReplica(t *testing.T) {
 	for _, slots := range []string{"4", "256"} {
-		var trace string
+		var trace strings.Builder
 		for i := range 1000 { // About 28 run at once.
-			trace += line(70*i, 100, 1, 2, 3, 4, 5, 6, 7, 8)
+			trace.WriteString(line(70*i, 100, 1, 2, 3, 4, 5, 6, 7, 8))
 		}
-		r := result[routed](t, "routing", "--trace", file(t, trace), "--replicas", "8", "--slots", slots)
+		r := result[routed](t, "routing", "--trace", file(t, trace.String()), "--replicas", "8", "--slots", slots)
 		if busiest := slices.Max(r.RequestsByReplica); busiest > 300 || r.P99 > 3 || r.Hits < r.PooledHits*99/100 {
 			t.Errorf("%s slots: got %+v", slots, r)
 		}

@@ -215,11 +215,11 @@ e,16000,65536,4,L4,24,4
 	const workloads = 60
 	random, means := rand.New(rand.NewPCG(7, 7)), map[string]float64{}
 	for range workloads {
-		pods := "cpu_milli,memory_mib,num_gpu,gpu_gib\n4000,16384,1,\n2000,4096,0,\n"
+		pods := []string{"cpu_milli,memory_mib,num_gpu,gpu_gib\n4000,16384,1,\n2000,4096,0,\n"}
 		for range 3 + random.IntN(6) {
-			pods += strings.Repeat(fmt.Sprintf("%d,%d,1,%d\n", 500+random.IntN(3000), 2048+random.IntN(12000), 2+random.IntN(38)), 1+random.IntN(3))
+			pods = append(pods, strings.Repeat(fmt.Sprintf("%d,%d,1,%d\n", 500+random.IntN(3000), 2048+random.IntN(12000), 2+random.IntN(38)), 1+random.IntN(3)))
 		}
-		args := placing(t, nodes, pods, "--demand", "1.1")
+		args := placing(t, nodes, strings.Join(pods, ""), "--demand", "1.1")
 		for _, name := range []string{policy.Default, "best_fit", "fgd", "spread"} {
 			means[name] += result[placed](t, append(args, "--policy", name)...).Allocated / workloads
 		}
