@@ -36,6 +36,7 @@ type fleet struct {
 	loaded     Loaded
 	lastDemand time.Time
 	watches    map[string]*watch
+	undoings   map[string]undoing // by job
 
 	// good is the newest version that has been ready since the fleet was last at zero.
 	good *template.Template
@@ -68,6 +69,13 @@ type fleet struct {
 	waiting  string
 }
 
+// undoing is how to take back a job's last start. Nomad keeps only a few versions,
+// so that of the prior allocation may be gone.
+type undoing struct {
+	version uint64
+	done    bool
+}
+
 type refusal struct {
 	reason string
 	until  time.Time
@@ -83,7 +91,7 @@ type search struct {
 }
 
 func (p *Planner) newFleet(t *template.Template) *fleet {
-	f := &fleet{Template: t, p: p, lastDemand: p.now, watches: map[string]*watch{}, refusals: map[string]refusal{}, ran: map[string]bool{}}
+	f := &fleet{Template: t, p: p, lastDemand: p.now, watches: map[string]*watch{}, undoings: map[string]undoing{}, refusals: map[string]refusal{}, ran: map[string]bool{}}
 	before := p.inherited[t.Key]
 	if f.events = before.Events; before.RollStopped && before.ModifyIndex == t.Index {
 		f.rollFailure = before.Failure
@@ -166,25 +174,28 @@ func (f *fleet) done(a Action, err error) {
 	refused, isRefusal := errors.AsType[*Refusal](err)
 	switch {
 	case isRefusal:
-		f.refuse(a.Pin, refused.Reason)
+		f.refuse(a.Pin, refused.Reason, refusalLife)
 	case err != nil:
 		f.writeFailure, f.writeAfter = fmt.Sprintf("cannot %s %s: %v", a.Verb, a.JobID, err), f.p.now.Add(retryWrite)
 	default:
 		if a.Verb == Start {
 			f.search, f.blockedSince = search{}, time.Time{}
+			f.undoings[a.JobID] = undoing{version: a.Version}
+		} else if a.Verb == Revert {
+			f.undoings[a.JobID] = undoing{done: true}
 		}
 		f.note("%s %s: %s", a.Verb, a.JobID, a.Why)
 	}
 }
 
 // refuse sets a place aside: its cards if they are the trouble, or else its node.
-func (f *fleet) refuse(pin template.Pin, reason string) {
+func (f *fleet) refuse(pin template.Pin, reason string, life time.Duration) {
 	places := []string{pin.NodeID}
 	if len(pin.Cards) > 0 && strings.Contains(reason, "device") {
 		places = pin.Cards
 	}
 	for _, id := range places {
-		f.refusals[id] = refusal{reason: refusedBy + reason, until: f.p.now.Add(refusalLife)}
+		f.refusals[id] = refusal{reason: refusedBy + reason, until: f.p.now.Add(life)}
 	}
 }
 

@@ -78,7 +78,8 @@ func (f *fleet) start(replaced *member) bool {
 	if !ok {
 		return false
 	}
-	a := Action{Verb: Start, JobID: id, Job: t.Job(index, pin, f.p.world.Jobs[Name{f.Namespace, id}].Index), Pin: pin, Decision: record}
+	before := f.p.world.Jobs[Name{f.Namespace, id}]
+	a := Action{Verb: Start, JobID: id, Job: t.Job(index, pin, before.Index), Version: before.Version, Pin: pin, Decision: record}
 	a.Why = fmt.Sprintf("version %d on %s", t.Version, strings.Join(append([]string{f.p.ledger.nodeName(pin.NodeID)}, pin.Cards...), " "))
 	if replaced != nil {
 		a.Why += fmt.Sprintf(", to replace %s: %s", replaced.jobID, replaced.outgoing)

@@ -37,7 +37,7 @@ type member struct {
 	ended   bool
 }
 
-// watch is what is remembered of a member.
+// watch is what is remembered of a member. An allocation, which may outlast its job's version, has one for wasReady alone.
 type watch struct {
 	since            time.Time
 	placed, wasReady bool
@@ -70,11 +70,17 @@ func (f *fleet) enlist(jobID string, job Job) {
 			m.prior = a
 		}
 	}
-	// Nomad does not bring an allocation up to a reverted version if its place has gone bad. It is
-	// the member's own all the same, and to revert to it again would never end.
-	if pin := job.Replica.Pin; m.alloc == nil && m.prior != nil && isAt(m.prior, pin) && f.p.ledger.unfit(pin) != "" {
+	// Nomad brings an allocation up to a reverted version only if it could place it there now. It
+	// is the member's own all the same, and to revert to it again would never end.
+	pin := job.Replica.Pin
+	if m.alloc == nil && m.prior != nil && isAt(m.prior, pin) && (f.undoings[jobID].done || f.p.ledger.unfit(pin) != "") {
 		m.alloc, m.prior = m.prior, nil
-		m.wasReady = m.wasReady || f.ready(m) // That is no proof of the job's version.
+	}
+	if m.prior != nil {
+		f.watch(m.prior.ID)
+	}
+	if m.alloc != nil {
+		f.watch(m.alloc.ID)
 	}
 	if m.alloc == nil && m.dead == nil && !m.placed {
 		f.p.ledger.expect(job.Replica.From.Ask, job.Replica.Pin)
@@ -123,12 +129,13 @@ func (f *fleet) broken(m *member) (why string, blamed bool) {
 	case m.alloc == nil && (m.dead != nil || m.placed):
 		return "its allocation has ended", false
 	case m.alloc == nil && waited >= placeWait:
-		f.refuse(r.Pin, "it made no allocation there")
+		// Each try takes that long, and every other node must get its turn.
+		f.refuse(r.Pin, "it made no allocation there", min(refusalLife+placeWait*time.Duration(len(f.p.world.Nodes)-1), longestPause))
 		return "Nomad has not placed it", false
 	case m.alloc == nil:
 		return "", false
 	case !isAt(m.alloc, r.Pin):
-		f.refuse(r.Pin, "it did not assign the devices that were pinned")
+		f.refuse(r.Pin, "it did not assign the devices that were pinned", refusalLife)
 		return "Nomad gave it other cards than it was pinned to", false
 	case m.isCanary() && m.alloc.DeploymentStatus.Healthy != nil && !*m.alloc.DeploymentStatus.Healthy:
 		return fmt.Sprintf("allocation %.8s is unhealthy: %s", m.alloc.ID, lastWords(m.alloc)), true

@@ -40,13 +40,14 @@ func (f *fleet) review() {
 
 func (f *fleet) welcome(m *member) {
 	f.loaded = f.p.world.Ready[m.alloc.ID]
-	if r := m.job.Replica; r != nil && !m.wasReady {
+	alloc := f.watch(m.alloc.ID)
+	if r := m.job.Replica; r != nil && !alloc.wasReady {
 		f.ran[r.NodeID], f.startFailure, f.pause = true, "", 0
 		if f.good == nil || r.ModifyIndex >= f.good.Index {
 			f.good = r.From
 		}
 	}
-	m.wasReady = true
+	m.wasReady, alloc.wasReady = true, true
 }
 
 func (f *fleet) judge(m *member) {
@@ -94,7 +95,7 @@ func (f *fleet) blind() bool {
 
 func (f *fleet) end(m *member, why string) {
 	if m.ended = true; m.prior != nil && m.surplus == "" {
-		f.act(Action{Verb: Revert, JobID: m.jobID, Version: m.prior.JobVersion, Why: why})
+		f.act(Action{Verb: Revert, JobID: m.jobID, Version: max(m.prior.JobVersion, f.undoings[m.jobID].version), Why: why})
 		return
 	}
 	f.act(Action{Verb: Stop, JobID: m.jobID, Why: why})

@@ -84,7 +84,7 @@ type Verb string
 
 // The verbs.
 const (
-	// Start registers Job, if Nomad's plan confirms it.
+	// Start registers Job over Version, if Nomad's plan confirms it.
 	Start Verb = "start"
 	Stop  Verb = "stop"
 	// Promote ends the allocation that a canary replaces. Revert ends the canary,

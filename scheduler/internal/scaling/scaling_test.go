@@ -242,8 +242,31 @@ func TestAMoveThatFailsIsRevertedOnceAndTriedAgain(t *testing.T) {
 	s.expect(5*second, "start m-g-0 v0 a0")
 	s.Nodes[0].NodeResources.Devices[0].Instances[0].Healthy, s.Index = false, s.Index+1
 	s.expect(tick, "start m-g-0 v0 b0 canary")
-	s.Allocs[1].ClientStatus, s.Index = nomad.AllocClientStatusFailed, s.Index+1
-	s.expect(minute, "revert m-g-0", "start m-g-0 v0 b0 canary", "promote m-g-0")
+	s.stale = true
+	for pause := firstPause; pause < 2*minute; pause *= 2 {
+		s.Allocs[len(s.Allocs)-1].ClientStatus, s.Index = nomad.AllocClientStatusFailed, s.Index+1
+		s.expect(pause, "revert m-g-0")
+		s.expect(tick, "start m-g-0 v0 b0 canary")
+	}
+	s.expect(minute, "promote m-g-0")
+}
+
+func TestABadVersionIsRevertedOnceThoughNomadLeavesTheOldAllocationBehind(t *testing.T) {
+	s := newSim(t, "a")
+	s.run("m", "", "min_replicas=1", "max_replicas=1")
+	s.pass(5 * second)
+	s.stale, s.broken[1] = true, true
+	s.run("m", "", "min_replicas=1", "max_replicas=1")
+	s.expect(10*minute, "start m-g-0 v1 a canary", "revert m-g-0")
+}
+
+func TestEveryNodeIsTriedWhenNomadMakesNoAllocation(t *testing.T) {
+	s := newSim(t, "a", "b", "c", "d", "e")
+	s.run("m", "", "min_replicas=1", "max_replicas=1")
+	s.unplaced = true
+	if log := s.pass(5 * placeWait); !slices.Contains(log, "start m-g-0 v0 e") {
+		t.Errorf("got %q", log)
+	}
 }
 
 func TestWhatACanaryReplacesGetsNoMoreWorkOnceItIsPromoted(t *testing.T) {

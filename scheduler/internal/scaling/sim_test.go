@@ -17,7 +17,7 @@ import (
 	"github.com/nomad-caravan/caravan/scheduler/internal/template"
 )
 
-const tick = 250 * time.Millisecond
+const tick, keptVersions = 250 * time.Millisecond, 6
 
 // sim is a planner and a Nomad that does as it is told. A replica is ready one
 // second after it is placed, unless its version is slow or broken.
@@ -35,6 +35,8 @@ type sim struct {
 	// refuse, unless nil, may fail an action. With unplaced, Nomad makes no allocations.
 	refuse   func(Action) error
 	unplaced bool
+	// stale has Nomad leave an allocation at its old version after a revert.
+	stale bool
 }
 
 // newSim makes a node for each description, such as "a gpu 16": a whole card, and one of 16 shares.
@@ -198,9 +200,12 @@ func (s *sim) apply(a Action, allowed bool) error {
 			return alloc.JobVersion != job.Version
 		})
 	case Revert:
+		if a.Version+keptVersions <= job.Version {
+			return errors.New("that version is not found")
+		}
 		s.register(s.history[a.JobID][a.Version])
 		s.stop(a.JobID, func(alloc *nomad.AllocationListStub) bool {
-			if alloc.JobVersion == a.Version && newLedger(s.World).unfit(s.Jobs[name].Replica.Pin) == "" { // Nomad updates it in place.
+			if alloc.JobVersion == a.Version && !s.stale {
 				alloc.JobVersion = s.Jobs[name].Version
 			}
 			return alloc.JobVersion == job.Version
