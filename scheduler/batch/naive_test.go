@@ -19,9 +19,11 @@ import (
 type naive struct {
 	config batch.Config
 	all    []*item // in order of arrival, until collected
+	turns  []*item // in the order of the lines
 }
 
 type item struct {
+	served time.Time // when it last went to the back
 	batch.Status
 	given, done int
 }
@@ -65,6 +67,7 @@ func (n *naive) submit(now time.Time, r batch.Request) error {
 				i.end(now, batch.Failed, batch.ErrDisplaced)
 			}
 			n.all = append(n.all, &item{Status: batch.Status{Request: r, State: batch.Waiting, Arrived: now}})
+			n.turns = append(n.turns, n.all[len(n.all)-1])
 			return nil
 		}
 	}
@@ -76,10 +79,12 @@ func (n *naive) plan(now time.Time, room batch.Hint) []batch.Part {
 		if n.config.Policy == batch.FIFO {
 			return 0
 		}
-		return min(3, int(i.Request.Priority-batch.Low)+int(now.Sub(i.Arrived)/n.config.Aging))
+		return min(3, int(i.Request.Priority-batch.Low)+int(now.Sub(cmp.Or(i.served, i.Arrived))/n.config.Aging))
 	}
 	order := n.where(func(i *item) bool { return i.queued() && i.State != batch.Preempted && room.Accepts(i.Request) })
-	slices.SortStableFunc(order, func(a, b *item) int { return level(b) - level(a) })
+	slices.SortFunc(order, func(a, b *item) int {
+		return cmp.Or(level(b)-level(a), slices.Index(n.turns, a)-slices.Index(n.turns, b))
+	})
 
 	for _, head := range order {
 		var parts []batch.Part
@@ -176,6 +181,10 @@ func (h *history) next() {
 	for _, p := range want {
 		_ = h.naive.with(p.ID, func(i *item) error {
 			i.given, i.State, i.Started = i.given+p.Size, batch.Running, cmp.Or(i.Started, h.now)
+			if c := h.naive.config; c.Policy != batch.FIFO && i.given < i.Request.Size && i.Request.Priority < batch.Critical && h.now.Sub(cmp.Or(i.served, i.Arrived)) >= c.Aging {
+				i.served = h.now
+				h.naive.turns = append(slices.DeleteFunc(h.naive.turns, func(j *item) bool { return i == j }), i)
+			}
 			return nil
 		})
 	}

@@ -140,6 +140,12 @@ func (q *queue) give(now time.Time, e *entry, units int) Part {
 	q.stats.Size -= units
 	if e.given += units; e.given == e.Request.Size {
 		q.leave(e)
+	} else if q.config.Policy != FIFO && q.level(now, e) > e.Request.Priority {
+		// It has had what its wait earned. If it kept that, a long request would shut out all that outrank it.
+		q.leave(e)
+		q.arrivals++
+		e.agesFrom, e.turn = now, q.arrivals
+		q.join(e)
 	}
 	return part
 }
@@ -180,7 +186,7 @@ func (q *queue) inOrder(now time.Time, room Hint) iter.Seq[*entry] {
 
 func (q *queue) before(now time.Time, a, b *entry) bool {
 	levelA, levelB := q.level(now, a), q.level(now, b)
-	return levelA > levelB || levelA == levelB && a.arrival < b.arrival
+	return levelA > levelB || levelA == levelB && a.turn < b.turn
 }
 
 func (q *queue) level(now time.Time, e *entry) Priority {
@@ -190,5 +196,5 @@ func (q *queue) level(now time.Time, e *entry) Priority {
 	case q.config.Aging == 0:
 		return e.Request.Priority
 	}
-	return min(Critical, e.Request.Priority+Priority(now.Sub(e.Arrived)/q.config.Aging))
+	return min(Critical, e.Request.Priority+Priority(now.Sub(e.agesFrom)/q.config.Aging))
 }

@@ -13,7 +13,7 @@ import (
 type queue struct {
 	config  Config
 	entries map[string]*entry
-	// lines has a list for each priority, in order of arrival, of the entries
+	// lines has a list for each priority, in order of turn, of the entries
 	// with work left to give out.
 	lines     [len(priorityNames)]list.List
 	deadlines deadlines
@@ -26,7 +26,10 @@ type queue struct {
 
 type entry struct {
 	Status
-	arrival     uint64
+	arrival uint64
+	// turn and agesFrom give its place in its line. They start as its arrival.
+	turn        uint64
+	agesFrom    time.Time
 	given, done int           // units
 	place       *list.Element // nil once it has left its line
 	heapIndex   int
@@ -71,7 +74,7 @@ func (q *queue) Submit(now time.Time, r Request) error {
 		return ErrFull
 	}
 	q.arrivals++
-	e := &entry{Status: Status{Request: r, State: Waiting, Arrived: now}, arrival: q.arrivals}
+	e := &entry{Status: Status{Request: r, State: Waiting, Arrived: now}, arrival: q.arrivals, turn: q.arrivals, agesFrom: now}
 	q.entries[r.ID] = e
 	q.stats.Waiting++
 	q.join(e)
@@ -268,7 +271,7 @@ func entryAt(place *list.Element) *entry { return place.Value.(*entry) }
 func (q *queue) join(e *entry) {
 	line := q.line(e.Request.Priority)
 	e.place = line.PushBack(e)
-	for ahead := e.place.Prev(); ahead != nil && entryAt(ahead).arrival > e.arrival; ahead = e.place.Prev() {
+	for ahead := e.place.Prev(); ahead != nil && entryAt(ahead).turn > e.turn; ahead = e.place.Prev() {
 		line.MoveBefore(e.place, ahead)
 	}
 	if q.patience(e).Before(q.soonest) {
