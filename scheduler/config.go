@@ -64,7 +64,7 @@ func defaultConfig() config {
 	}
 	c.Queue.MaxRequests, c.Queue.MaxBytes = 1024, 256*humanize.MiByte
 	c.Queue.Aging.Duration, c.Queue.ReplicaWait.Duration = 5*time.Second, 30*time.Second
-	c.Requests.Timeout.Duration, c.Requests.StallTimeout.Duration = time.Minute, 10*time.Second
+	c.Requests.Timeout.Duration, c.Requests.StallTimeout.Duration = 2*time.Minute, 10*time.Second
 	c.Requests.SilenceTimeout.Duration = 10 * time.Minute
 	c.Requests.MaxBytes, c.Requests.MaxReadingBytes = 64*humanize.MiByte, 512*humanize.MiByte
 	c.Nomad.Enabled, c.Consul.Enabled = true, true

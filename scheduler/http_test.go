@@ -52,7 +52,7 @@ func TestHealthAndMetadata(t *testing.T) {
 	r.get(t, "/v2/models/m/versions/2").want(t, 404, `no version "2"`)
 	r.get(t, "/v2/models/other/ready").want(t, 404, `unknown model "other"; the models are [m]`)
 	r.get(t, "/v3").want(t, 404, "no route")
-	r.get(t, "/api/v1/config").want(t, 200, `"max_requests":1024`, `"timeout":"1m0s"`)
+	r.get(t, "/api/v1/config").want(t, 200, `"max_requests":1024`, `"timeout":"2m0s"`)
 }
 
 func TestARequestThatDoesNotFitTheModelNamesItsTensor(t *testing.T) {
