@@ -333,3 +333,14 @@ func TestInferTakesThePixelsOfTheDigitsFile(t *testing.T) {
 	}
 	r.wantInfer(t, "", want.String(), path, "--columns", "p0..p63", "--format", "csv")
 }
+
+func TestInferFitsALoneMaskToAModelWithABatchOfOne(t *testing.T) {
+	for to, want := range map[tensor.Datatype]string{tensor.Int64: `{"y":[[[1,0],[0,1]]]}`, tensor.Bool: `{"y":[[[true,false],[false,true]]]}`} {
+		d := echoing(to, 1, 1, 2, 2)
+		d.Unbatched = true
+		r := startModel(t, d, echo)
+		for _, from := range []tensor.Datatype{tensor.Bool, tensor.Uint8} {
+			r.wantInfer(t, npyOf(t, from, []uint8{1, 0, 0, 1}, 2, 2), want)
+		}
+	}
+}

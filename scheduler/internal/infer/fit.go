@@ -42,6 +42,9 @@ func fitShape(got, want tensor.Shape) (tensor.Shape, bool) {
 		return got, true
 	}
 	if !startsWithRows(want) {
+		if lone := slices.Concat(tensor.Shape{1}, got); want.Allows(lone) {
+			return lone, true
+		}
 		if len(got) == 1 || len(got) == 2 && (got[0] == 1 || got[1] == 1 && len(want) == 1) {
 			n, _ := got.Elements()
 			return unflatten(int64(n), want)
@@ -105,7 +108,13 @@ func convertElement(out []byte, from, to tensor.Datatype, data []byte) (longer, 
 			return binary.LittleEndian.AppendUint32(out, math.Float32bits(float32(f))), data[8:], nil
 		}
 	}
+	if from == tensor.Bool && to != tensor.Bytes { // A mask may be saved either way.
+		from = tensor.Uint8
+	}
 	text, rest, err := kserve.FormatElement(nil, from, data)
+	if value, ok := booleans[string(text)]; ok && to == tensor.Bool {
+		text = []byte(value)
+	}
 	if err == nil {
 		out, err = kserve.AppendElement(out, to, text)
 	}
