@@ -11,6 +11,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/hashicorp/nomad/api"
@@ -80,7 +81,9 @@ func (r *run) count() (census, error) {
 		}
 	}
 	for _, p := range processes() {
-		c.add("process", strings.Join(p.args, " "))
+		if !p.isLogmon() {
+			c.add("process", strings.Join(p.args, " "))
+		}
 	}
 	r.allocs.Range(func(id, _ any) bool {
 		for _, group := range cgroupsOf(id.(string)) {
@@ -180,6 +183,17 @@ func originals(all []process) []process {
 // find returns the processes whose command line starts with args.
 func find(args ...string) []process {
 	return slices.DeleteFunc(originals(processes()), func(p process) bool { return !slices.Equal(p.args[:min(len(args), len(p.args))], args) })
+}
+
+// isLogmon tells Nomad's own log collector. An agent that dies as it starts one leaves it behind, whatever the driver.
+func (p process) isLogmon() bool { return len(p.args) == 2 && p.args[1] == "logmon" }
+
+func endLogmons() {
+	for _, p := range processes() {
+		if p.isLogmon() {
+			_ = syscall.Kill(p.pid, syscall.SIGKILL) // It may have just ended.
+		}
+	}
 }
 
 // secondCopy finds a task that has two supervisors or two workers.

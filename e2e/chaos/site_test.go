@@ -182,6 +182,7 @@ func (r *run) startCluster() error {
 }
 
 func (r *run) stopCluster() error {
+	defer endLogmons()
 	stop := func(d *daemon) error { return d.stop(syscall.SIGTERM) }
 	return inTurn(
 		func() error { return atOnce(r.schedulers, func(s *scheduler) error { return stop(s.daemon) }) },
