@@ -7,11 +7,9 @@ package driver
 import (
 	"context"
 	"crypto/ed25519"
-	"os"
 	"sync"
 
 	"github.com/hashicorp/go-hclog"
-	"golang.org/x/sys/unix"
 
 	"github.com/nomad-caravan/caravan/driver/internal/kernelcmd"
 	"github.com/nomad-caravan/caravan/driver/internal/sandbox"
@@ -23,22 +21,7 @@ import (
 // Serve runs the plugin until Nomad ends it.
 func Serve() {
 	log := nomadplugin.NewLogger()
-	go exitWithAgent()
 	nomadplugin.ServeDriver(kernelcmd.Driver, newPlugin(log), log)
-}
-
-// exitWithAgent keeps a later agent from reusing this process, which could not
-// tell that agent's own variables from a job's.
-func exitWithAgent() {
-	agent, err := unix.PidfdOpen(os.Getppid(), 0)
-	if err != nil {
-		return
-	}
-	for {
-		if n, _ := unix.Poll([]unix.PollFd{{Fd: int32(agent), Events: unix.POLLIN}}, -1); n > 0 {
-			os.Exit(0)
-		}
-	}
 }
 
 type plugin struct {

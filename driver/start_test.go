@@ -75,6 +75,13 @@ func TestBadTasksFailWithoutARestart(t *testing.T) {
 			prepare: func(f *fixture) { f.hostPaths, f.config.Mounts = true, []*pb.Mount{{TaskPath: "/v", HostPath: "/srv"}} },
 			want:    []string{"volume_mount", "root"},
 		},
+		"warm-up hangs": {
+			config: tree{"warmup_batches": 1, "hang_timeout": "1s"},
+			prepare: func(f *fixture) {
+				f.write("local/puppet.cu", "#include <caravan.h>\n__device__ void k(const caravan::Batch&) { for (volatile bool on = true; on;); }\nCARAVAN_KERNEL(k);\n")
+			},
+			want: []string{"warmup_batches", "hang_timeout"},
+		},
 		"warm-up fails": {
 			config: tree{"warmup_batches": 1, "batching": tree{"max_rows": 7}},
 			prepare: func(f *fixture) {

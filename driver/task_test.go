@@ -82,7 +82,9 @@ func TestKillSignalComesAfterTheDrain(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, nil).start()
 	batch := f.inFlight(nap, 300)
-	f.stop(patience, "SIGQUIT")
+	if exit := f.stop(patience, "SIGQUIT"); exit.GetResult().GetExitCode() != 0 || exit.GetErr() != "" {
+		t.Errorf("got %v, want a clean stop", exit)
+	}
 	must(t, <-batch)
 	f.stderr.await(t, "SIGQUIT: quit")
 }

@@ -124,7 +124,7 @@ func TestTheSchedulerServesWhileNomadIsAway(t *testing.T) {
 	s.WaitReady(t, "echo")
 	load := startEchoLoad(t, s, "echo")
 
-	plugin := c.PluginPID(t, "nomad-driver-caravan")
+	plugin := c.PluginPID(t, cluster.DevicePlugin)
 	c.StopAgent(os.Kill)
 	waitStatus(t, s, "echo", "Discovery through nomad is failing")
 	cluster.Wait(t, "the plugin to follow its agent", func() error {

@@ -6,10 +6,10 @@ import (
 	"context"
 	"errors"
 	"os"
-	"time"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/go-plugin"
+	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -79,26 +79,27 @@ func Recoverable(err error) error {
 }
 
 func serve(log hclog.Logger, register func(*grpc.Server)) {
-	agent := os.Getppid()
+	go exitWithAgent()
 	plugin.Serve(&plugin.ServeConfig{
 		HandshakeConfig: Handshake,
 		Plugins:         plugin.PluginSet{"caravan": &services{register: register}},
+		GRPCServer:      plugin.DefaultGRPCServer,
 		Logger:          log,
-		GRPCServer: func(options []grpc.ServerOption) *grpc.Server {
-			server := grpc.NewServer(options...)
-			go stopAfter(agent, server)
-			return server
-		},
 	})
 }
 
-// stopAfter ends a plugin whose agent was killed. The next agent starts its
-// own, and ends only those that the last had lived to record.
-func stopAfter(agent int, server *grpc.Server) {
-	for os.Getppid() == agent {
-		time.Sleep(time.Second)
+// exitWithAgent ends a plugin whose agent was killed. The next agent would know of it only if the
+// last had lived to record it, and a driver could not tell that agent's own variables from a job's.
+func exitWithAgent() {
+	agent, err := unix.PidfdOpen(os.Getppid(), 0)
+	if err != nil {
+		return
 	}
-	server.Stop()
+	for {
+		if n, _ := unix.Poll([]unix.PollFd{{Fd: int32(agent), Events: unix.POLLIN}}, -1); n > 0 {
+			os.Exit(0)
+		}
+	}
 }
 
 // services is the one entry of the plugin set; its label never travels.

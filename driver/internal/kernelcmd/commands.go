@@ -86,7 +86,7 @@ func restarted(before, now *lifecycle.Status) (bool, error) {
 	case now.State == lifecycle.Failed:
 		return false, errors.New(now.LastError)
 	}
-	return now.State == lifecycle.Running, nil
+	return now.State == lifecycle.Running && !now.InPoststart, nil
 }
 
 func stopped(_, now *lifecycle.Status) (bool, error) { return now.State == lifecycle.Stopped, nil }

@@ -123,6 +123,7 @@ func (m *Machine) serve(ordered context.Context, w Worker, cause Cause) *Failure
 	if failure := m.runHooks(ctx, Poststart, cause); failure != nil {
 		return failure
 	}
+	m.update(func() { m.status.InPoststart = ctx.Err() != nil })
 	<-ctx.Done()
 	return nil
 }

@@ -229,7 +229,7 @@ const keptEvents = 32
 // enter changes the state, and says so in an event.
 func (m *Machine) enter(state State, message string) {
 	m.update(func() {
-		if m.status.State = state; state == Running {
+		if m.status.State, m.status.InPoststart = state, state == Running; state == Running {
 			m.runningSince = time.Now()
 			m.status.Starts++
 		}

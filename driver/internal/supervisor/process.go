@@ -156,6 +156,8 @@ func (w *workerProcess) Wait() *lifecycle.Failure {
 		failure.Cause, failure.Message = reason.Cause, reason.Message
 	case asked != 0 && (status == 0 || failure.Signal == asked):
 		return nil
+	case (asked == syscall.SIGQUIT || asked == syscall.SIGABRT) && failure.ExitCode == 2: // That is how Go dies of them.
+		return nil
 	case failure.Cause != lifecycle.CauseOOM && w.lastError.Error != "":
 		failure.Message, failure.Permanent = summary(w.lastError.Error), w.lastError.Permanent
 		select {

@@ -18,7 +18,7 @@ func (w *worker) openGenerator(ctx context.Context, host engine.Host) (engine.Ru
 		return nil, nil, err
 	}
 	serve := func(d replica.Description) { w.server.ReadyToGenerate(d, meteredGenerator{g, w.meter}) }
-	return g, serve, warmUp(g, w.spec.Config.WarmupBatches, g.WarmUp)
+	return g, serve, w.warmUp(g, g.WarmUp)
 }
 
 // meteredGenerator counts a step as a batch, so the watchdog times each.

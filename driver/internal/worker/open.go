@@ -7,6 +7,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -54,7 +55,7 @@ func (w *worker) openEngine(ctx context.Context, host engine.Host) (engine.Runni
 	batch := sync.OnceValues(func() ([]tensor.Tensor, error) {
 		return zeros(replica.Description{Batching: w.spec.Config.Batching, Loaded: e.Describe()})
 	})
-	err = warmUp(e, w.spec.Config.WarmupBatches, func(int) error {
+	err = w.warmUp(e, func(int) error {
 		inputs, err := batch()
 		if err == nil {
 			_, _, err = e.Run(inputs)
@@ -88,13 +89,24 @@ func checkFiles(files map[string]*string, folders sandbox.Folders) error {
 
 // warmUp runs full batches of zeros, a round of one for each lane at a time.
 // They are not metered: serving them must not refill the budget of restarts.
-func warmUp(e engine.Running, rounds int, run func(lane int) error) (err error) {
-	for round := 0; round < rounds && err == nil; round++ {
+func (w *worker) warmUp(e engine.Running, run func(lane int) error) (err error) {
+	c := w.spec.Config
+	for round := 0; round < c.WarmupBatches && err == nil; round++ {
 		var lanes errgroup.Group
 		for lane := range e.Describe().Lanes {
 			lanes.Go(func() error { return run(lane) })
 		}
-		err = lanes.Wait()
+		var hung <-chan time.Time
+		if c.Kernel != nil { // An ONNX model's first batches may take long, as they tune it.
+			hung = time.After(c.HangTimeout)
+		}
+		done := make(chan error, 1)
+		go func() { done <- lanes.Wait() }()
+		select {
+		case err = <-done:
+		case <-hung:
+			err = fmt.Errorf("it did not finish within hang_timeout (%v)", c.HangTimeout)
+		}
 	}
 	if err == nil {
 		return nil
