@@ -118,7 +118,7 @@ func theSidecarServesItsApplication(t *testing.T, c *cluster.Cluster, _ *cluster
 
 func TestTheSchedulerServesWhileNomadIsAway(t *testing.T) {
 	t.Parallel()
-	c := cluster.Start(t, cluster.Options{NoDevice: true})
+	c := cluster.Start(t, cluster.Options{})
 	s := c.StartScheduler(t)
 	c.RunExample(t, "echo")
 	s.WaitReady(t, "echo")

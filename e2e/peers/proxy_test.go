@@ -135,7 +135,9 @@ func BenchmarkOpenStreams(b *testing.B) {
 	}
 	var alone, withWorker []float64
 	for b.Loop() {
-		alone, withWorker = append(alone, cost(joined)), append(withWorker, cost(s.supervised))
+		if len(alone) < 3 { // Each is slow, and they hardly differ.
+			alone, withWorker = append(alone, cost(joined)), append(withWorker, cost(s.supervised))
+		}
 	}
 	b.ReportMetric(0, "ns/op")
 	fmt.Printf("\n%d open streams: KB resident for each\n  the scheduler: %s\n  with the worker, under the server engine: %s\n", openStreams, spread(alone), spread(withWorker))

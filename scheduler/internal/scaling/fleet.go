@@ -178,10 +178,11 @@ func (f *fleet) done(a Action, err error) {
 	case err != nil:
 		f.writeFailure, f.writeAfter = fmt.Sprintf("cannot %s %s: %v", a.Verb, a.JobID, err), f.p.now.Add(retryWrite)
 	default:
-		if a.Verb == Start {
+		switch a.Verb {
+		case Start:
 			f.search, f.blockedSince = search{}, time.Time{}
 			f.undoings[a.JobID] = undoing{version: a.Version}
-		} else if a.Verb == Revert {
+		case Revert:
 			f.undoings[a.JobID] = undoing{done: true}
 		}
 		f.note("%s %s: %s", a.Verb, a.JobID, a.Why)
