@@ -97,9 +97,6 @@ func (w *worker) run(drain, finish context.Context) error {
 	go replica.Serve(w.listener, gate.Guard(w.server)) //nolint:errcheck // It ends when the listener is closed.
 	go w.beat()
 
-	if w.spec.Config.Server == nil && len(w.spec.GPUs.UUIDs) == 0 {
-		runtime.GOMAXPROCS(max(1, w.spec.Cores)) // Threads that look for work would take cores that are not the task's.
-	}
 	e, serve, err := w.open(drain)
 	if err != nil {
 		return err
@@ -113,6 +110,9 @@ func (w *worker) run(drain, finish context.Context) error {
 	serve(description)
 	w.report(Report{Ready: true})
 	w.log.Info("ready", "engine", description.Engine, "backend", description.Backend, "lanes", description.Lanes, "slots", description.Slots)
+	if w.spec.Config.Server == nil && len(w.spec.GPUs.UUIDs) == 0 {
+		runtime.GOMAXPROCS(max(1, w.spec.Cores)) // Threads that look for work would take cores that are not the task's.
+	}
 
 	select {
 	case <-drain.Done():
