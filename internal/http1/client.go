@@ -52,8 +52,8 @@ func (c *Client) RoundTrip(req *http.Request) (*http.Response, error) {
 		return nil, err
 	}
 	r := &reply{client: c, line: l, ctx: ctx, unwatch: context.AfterFunc(ctx, l.close)}
-	// A server may answer and hang up before it has read it all, and the answer says more.
 	last := req.Close || c.IdleTimeout == 0
+	// A server may answer and hang up before it has read it all, and the answer says more.
 	unsent := l.send(req, last)
 	resp, err := l.receive(req)
 	if err != nil {

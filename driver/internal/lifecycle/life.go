@@ -123,7 +123,7 @@ func (m *Machine) serve(ordered context.Context, w Worker, cause Cause) *Failure
 	if failure := m.runHooks(ctx, Poststart, cause); failure != nil {
 		return failure
 	}
-	m.update(func() { m.status.InPoststart = ctx.Err() != nil })
+	m.update(func() { m.status.InPoststart = ctx.Err() != nil }) // Hooks that were cut short have not passed.
 	<-ctx.Done()
 	return nil
 }
