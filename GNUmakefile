@@ -61,6 +61,8 @@ bench: tools $(PEERS) ## Measure Caravan beside its peers; BENCH=Echo picks one
 	go test -timeout=60m -run '^$$' -bench '$(BENCH)' -benchtime $(ROUNDS)x ./e2e/peers
 	$(if $(filter . Tenfold,$(BENCH)),go test -run '^$$' -bench Tenfold -benchtime $(ROUNDS)x ./scheduler)
 
+# Cached findings name files by their whole path, so another checkout's would escape every exclusion.
+lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint$(CURDIR)
 lint: $(LINTER) $(INTEROP_PYTHON) ## Check the Go, go.mod and the Python
 	GOGC=400 $(LINTER) run
 	go mod tidy -diff
