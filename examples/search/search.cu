@@ -3,9 +3,9 @@
 //
 // Reading the vectors costs far more than multiplying them, so a batch reads them
 // once: each warp takes a few vectors and scores them against every query while
-// they are in its cache. On the CPU a warp is one thread, whose partial sums are
-// a vector register. A query's sums are added in the same order in any batch, so
-// its answer does not depend on its company.
+// they are in its cache. On the CPU a warp is one thread, and a vector register
+// holds a sum for each of several queries. A query's sums are added in the same
+// order in any batch, so its answer does not depend on its company.
 #include <caravan.h>
 
 using caravan::warp_size;
@@ -18,7 +18,13 @@ static_assert(caravan::out::scores::width == top, "ids and scores differ in leng
 constexpr int block_threads = 256;
 constexpr int block_warps = CARAVAN_CUDA ? block_threads / warp_size : 1;
 constexpr int pass_queries = 32;  // served by one read of the vectors
+#if CARAVAN_CUDA
 constexpr int tile_vectors = 4;
+#elif defined(__AVX512F__) || defined(__aarch64__)
+constexpr int tile_vectors = 12;  // Two sums for each must fit in the 32 registers.
+#else
+constexpr int tile_vectors = 6;
+#endif
 constexpr unsigned all_lanes = ~0u;
 
 struct Hit {
@@ -114,57 +120,6 @@ __device__ void score_tile(const Tile& tile, const float* queries, Ranking* rank
   __syncwarp();
 }
 
-#else
-
-// A tile's sums, its queries and one vector must fit in the registers.
-#if defined(__AVX512F__)
-constexpr int pack_floats = 16, tile_queries = 6;
-#elif defined(__AVX__)
-constexpr int pack_floats = 8, tile_queries = 3;
-#elif defined(__aarch64__)
-constexpr int pack_floats = 4, tile_queries = 6;
-#else
-constexpr int pack_floats = 4, tile_queries = 2;
-#endif
-typedef float Pack __attribute__((vector_size(4 * pack_floats), aligned(4)));
-
-template <int N>
-float total(const float* floats) {
-  if constexpr (N == 1) {
-    return floats[0];
-  } else {
-    float halves[N / 2];
-    for (int i = 0; i < N / 2; i++) halves[i] = floats[i] + floats[i + N / 2];
-    return total<N / 2>(halves);
-  }
-}
-
-template <int Queries>
-void score_tile(const Tile& tile, const float* queries, Ranking* rankings) {
-  constexpr int packed = dim / pack_floats * pack_floats;
-  Pack sums[Queries][tile_vectors] = {};
-  for (int d = 0; d < packed; d += pack_floats) {
-    // The next tile arrives from memory while this one is multiplied.
-    __builtin_prefetch(tile.vectors[0] + tile_vectors * (dim + d));
-    __builtin_prefetch(tile.vectors[0] + tile_vectors * (dim + d) + 16);
-#pragma GCC unroll 4
-    for (int v = 0; v < tile_vectors; v++) {
-      const Pack vector = *reinterpret_cast<const Pack*>(tile.vectors[v] + d);
-#pragma GCC unroll 6
-      for (int q = 0; q < Queries; q++) sums[q][v] += vector * *reinterpret_cast<const Pack*>(queries + q * dim + d);
-    }
-  }
-  for (int q = 0; q < Queries; q++) {
-    for (int v = 0; v < tile.count; v++) {
-      Hit hit{total<pack_floats>(reinterpret_cast<const float*>(&sums[q][v])), tile.id + v};
-      for (int d = packed; d < dim; d++) hit.score = fmaf(tile.vectors[v][d], queries[q * dim + d], hit.score);
-      if (rankings[q].wants(hit)) rankings[q].insert(hit);
-    }
-  }
-}
-
-#endif
-
 // Scores as many queries at a time as it can, and the rest in smaller groups.
 template <int Queries = tile_queries>
 __device__ void score(const Tile& tile, const float* queries, int count, Ranking* rankings) {
@@ -172,6 +127,74 @@ __device__ void score(const Tile& tile, const float* queries, int count, Ranking
   for (; q + Queries <= count; q += Queries) score_tile<Queries>(tile, queries + q * dim, rankings + q);
   if constexpr (Queries > 1) score<Queries / 2>(tile, queries + q * dim, count - q, rankings + q);
 }
+
+__device__ const float* arrange(const float* queries, int) { return queries; }
+
+#else
+
+#if defined(__AVX512F__)
+constexpr int pack_floats = 16;
+#elif defined(__AVX__)
+constexpr int pack_floats = 8;
+#else
+constexpr int pack_floats = 4;
+#endif
+typedef float Pack __attribute__((vector_size(4 * pack_floats)));
+typedef uint64_t Pairs __attribute__((vector_size(4 * pack_floats)));
+
+// A column is some queries side by side, and each of its packs holds a pair of elements
+// from each. With single elements, a lone query would take twice as long.
+constexpr int column_queries = pack_floats / 2, pairs = (dim + 1) / 2;
+using Column = Pack[pairs];
+
+const Column* arrange(const float* queries, int count) {
+  __shared__ Column columns[pass_queries / column_queries];
+  __builtin_memset(columns, 0, sizeof columns);
+  for (int q = 0; q < count; q++)
+    for (int d = 0; d < dim; d++) columns[q / column_queries][d / 2][q % column_queries * 2 + d % 2] = queries[q * dim + d];
+  return columns;
+}
+
+template <int Columns>
+void score_tile(const Tile& tile, const Column* columns, int count, Ranking* rankings) {
+  Pack sums[Columns][tile_vectors] = {};
+  const auto multiply = [&](int p, int floats) {
+#pragma GCC unroll 12
+    for (int v = 0; v < tile_vectors; v++) {
+      uint64_t pair = 0;
+      __builtin_memcpy(&pair, tile.vectors[v] + 2 * p, floats * sizeof(float));
+      for (int c = 0; c < Columns; c++) sums[c][v] += Pack(Pairs{} + pair) * columns[c][p];
+    }
+  };
+  for (int p = 0; p < dim / 2; p++) {
+    // The next tile arrives from memory while this one is multiplied.
+    for (int at = 0; at < 2 * tile_vectors; at += 16) __builtin_prefetch(tile.vectors[0] + tile_vectors * (dim + 2 * p) + at, 0, 2);
+    multiply(p, 2);
+  }
+  if (dim % 2) multiply(dim / 2, 1);
+
+  for (int c = 0; c < Columns; c++) {
+    Pack best = Pack{} - FLT_MAX;
+    for (Pack& sum : sums[c]) {
+      sum += Pack(Pairs(sum) >> 32);  // The first of each pair is now a score.
+      best = sum > best ? sum : best;
+    }
+    for (int i = 0; i < min(column_queries, count - c * column_queries); i++) {
+      Ranking& ranking = rankings[c * column_queries + i];
+      if (!ranking.wants({best[2 * i], tile.id})) continue;
+      for (int v = 0; v < tile.count; v++)
+        if (const Hit hit{sums[c][v][2 * i], tile.id + v}; ranking.wants(hit)) ranking.insert(hit);
+    }
+  }
+}
+
+void score(const Tile& tile, const Column* columns, int count, Ranking* rankings) {
+  int q = 0;
+  for (; q + column_queries < count; q += 2 * column_queries) score_tile<2>(tile, columns + q / column_queries, count - q, rankings + q);
+  if (q < count) score_tile<1>(tile, columns + q / column_queries, count - q, rankings + q);
+}
+
+#endif
 
 // A warp merges count rankings, and its first lane emits each hit of the result.
 template <class Source, class Emit>
@@ -203,11 +226,12 @@ __device__ void search_pass(const caravan::Batch& batch, int first, int count) {
   const int team_warp = batch.thread / warp_size, team_warps = batch.threads / warp_size;
 
   for (int q = threadIdx.x % warp_size; q < count; q += warp_size) rankings[warp][q].clear();
+  const auto queries = arrange(batch.in.query[first], count);
   __syncwarp();
   for (int64_t id = team_warp * tile_vectors; id < vectors.rows; id += team_warps * tile_vectors) {
     Tile tile{{}, int(id), vectors.rows - id < tile_vectors ? int(vectors.rows - id) : tile_vectors};
     for (int v = 0; v < tile_vectors; v++) tile.vectors[v] = vectors[id + min(v, tile.count - 1)];
-    score(tile, batch.in.query[first], count, rankings[warp]);
+    score(tile, queries, count, rankings[warp]);
   }
   __syncthreads();
 
