@@ -49,7 +49,7 @@ type Conn struct {
 	raw syscall.RawConn
 
 	mu      sync.Mutex
-	outbox  net.Buffers
+	outbox  frames
 	writing sync.WaitGroup // holds the one goroutine that empties the outbox
 	active  bool
 	err     error
@@ -147,7 +147,7 @@ func (c *Conn) Receive() (Message, error) {
 	return m, nil
 }
 
-// Send queues messages and never blocks; credits bound what can queue. It keeps
+// Send queues messages and never blocks; credits bound what can queue. It holds
 // their tensors' data until it is written. A failure shows in Receive.
 func (c *Conn) Send(messages ...Message) {
 	c.mu.Lock()
@@ -156,15 +156,14 @@ func (c *Conn) Send(messages ...Message) {
 		if c.err != nil {
 			return
 		}
-		var err error
-		if c.outbox, err = appendFrame(c.outbox, m); err != nil {
+		if err := c.outbox.add(m); err != nil {
 			c.failLocked(err)
 		}
 	}
 	if c.active || c.err != nil {
 		return
 	}
-	if c.writeAtOnceLocked(); len(c.outbox) > 0 {
+	if c.writeAtOnceLocked(); len(c.outbox.parts) > 0 {
 		c.active = true
 		c.writing.Go(c.write)
 	}
@@ -181,7 +180,7 @@ func (c *Conn) writeAtOnceLocked() {
 	buffer := smallFrames.Get().(*[16 << 10]byte)
 	defer smallFrames.Put(buffer)
 	small := buffer[:0]
-	for _, part := range c.outbox {
+	for _, part := range c.outbox.parts {
 		if len(small)+len(part) > cap(small) {
 			return
 		}
@@ -189,36 +188,36 @@ func (c *Conn) writeAtOnceLocked() {
 	}
 	written := 0
 	_ = c.raw.Control(func(fd uintptr) { written, _ = unix.Write(int(fd), small) }) // The goroutine meets any error again.
-	clear(c.outbox)
-	if c.outbox = c.outbox[:0]; written < len(small) {
-		c.outbox = append(c.outbox, bytes.Clone(small[max(written, 0):]))
+	if c.outbox.reset(); written < len(small) {
+		c.outbox.parts = append(c.outbox.parts, bytes.Clone(small[max(written, 0):]))
 	}
 }
 
 func (c *Conn) write() {
 	for {
 		c.mu.Lock()
-		frames := c.outbox
-		c.outbox, c.active = nil, len(frames) > 0
+		due := c.outbox
+		c.outbox, c.active = frames{}, len(due.parts) > 0
 		c.mu.Unlock()
-		if len(frames) == 0 {
+		if len(due.parts) == 0 {
 			return
 		}
-		if err := c.writeFrames(frames); err != nil {
+		if err := c.writeParts(due.parts); err != nil {
 			_ = c.fail(err)
 		}
+		due.reset()
 	}
 }
 
-func (c *Conn) writeFrames(frames net.Buffers) error {
+func (c *Conn) writeParts(parts net.Buffers) error {
 	if err := c.socket.SetWriteDeadline(time.Now().Add(writeTimeout)); err != nil {
 		return err
 	}
 	if c.records == nil {
-		_, err := frames.WriteTo(c.socket)
+		_, err := parts.WriteTo(c.socket)
 		return err
 	}
-	_, _ = frames.WriteTo(c.records) // Flush repeats its error.
+	_, _ = parts.WriteTo(c.records) // Flush repeats its error.
 	return c.records.Flush()
 }
 
@@ -238,7 +237,7 @@ func (c *Conn) fail(err error) error {
 
 func (c *Conn) failLocked(err error) {
 	if c.err == nil {
-		c.err, c.outbox = err, nil
+		c.err, c.outbox = err, frames{}
 		_ = c.socket.Close()
 	}
 }

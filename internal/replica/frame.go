@@ -8,6 +8,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/nomad-caravan/caravan/internal/pool"
 	"github.com/nomad-caravan/caravan/internal/tensor"
 )
 
@@ -24,16 +25,21 @@ const (
 
 var le = binary.LittleEndian
 
-// appendFrame adds m's frame to out. Tensor data is referred to, not copied: it
-// follows all of the tensors' names and shapes.
-func appendFrame(out net.Buffers, m Message) (net.Buffers, error) {
+// frames wait to be written. Tensor data is held, not copied.
+type frames struct {
+	parts net.Buffers
+	held  []*pool.Buffer
+}
+
+// add puts the tensors' data after all of their names and shapes.
+func (f *frames) add(m Message) error {
 	head := make([]byte, headerBytes, 128)
 	var tensors []tensor.Tensor
 	switch m := m.(type) {
 	case Hello, Welcome, Ready:
 		text, err := json.Marshal(m)
 		if err != nil {
-			return out, err
+			return err
 		}
 		head = append(head, text...)
 	case Grant:
@@ -53,14 +59,25 @@ func appendFrame(out net.Buffers, m Message) (net.Buffers, error) {
 	}
 
 	length := len(head) - headerBytes
-	out = append(out, head)
+	f.parts = append(f.parts, head)
 	for _, t := range tensors {
 		length += len(t.Data)
-		out = append(out, t.Data)
+		f.parts, f.held = append(f.parts, t.Data), append(f.held, t.Buffer)
+		t.Buffer.Hold()
 	}
 	le.PutUint32(head, uint32(length))
 	head[4] = byte(m.kind())
-	return out, checkLength(m.kind(), length)
+	return checkLength(m.kind(), length)
+}
+
+// reset releases the data of frames that have been written.
+func (f *frames) reset() {
+	for _, b := range f.held {
+		b.Release()
+	}
+	clear(f.parts)
+	clear(f.held)
+	f.parts, f.held = f.parts[:0], f.held[:0]
 }
 
 func appendTensorHeads(b []byte, tensors []tensor.Tensor) []byte {
@@ -101,7 +118,7 @@ func checkLength(k kind, length int) error {
 	return nil
 }
 
-// readFrame returns the next message. Its tensors are valid, and own their data.
+// readFrame returns the next message. Its tensors are valid, and lie in a buffer that no one holds yet.
 func readFrame(r io.Reader) (Message, error) {
 	var header [headerBytes]byte
 	if _, err := io.ReadFull(r, header[:]); err != nil {
@@ -111,20 +128,20 @@ func readFrame(r io.Reader) (Message, error) {
 	if err := checkLength(k, length); err != nil {
 		return nil, err
 	}
-	body := make([]byte, length)
+	body, buffer := pool.Get(length)
 	if _, err := io.ReadFull(r, body); err != nil {
 		return nil, err
 	}
-	m, err := decode(k, body)
+	m, err := decode(k, body, buffer)
 	if err != nil {
 		return nil, fmt.Errorf("frame of kind %d: %w", k, err)
 	}
 	return m, nil
 }
 
-func decode(k kind, body []byte) (Message, error) {
+func decode(k kind, body []byte, buffer *pool.Buffer) (Message, error) {
 	var m Message
-	c := cursor{rest: body}
+	c := cursor{rest: body, buffer: buffer}
 	switch k {
 	case kindHello:
 		return decodeJSON[Hello](body)
@@ -167,8 +184,9 @@ func decodeJSON[M Message](body []byte) (Message, error) {
 
 // cursor reads a frame's body. After its first error it reads only zeros.
 type cursor struct {
-	rest []byte
-	err  error
+	rest   []byte
+	buffer *pool.Buffer
+	err    error
 }
 
 func (c *cursor) fail(err error) {
@@ -228,7 +246,7 @@ func (c *cursor) tensors() []tensor.Tensor {
 	}
 	for i := range tensors {
 		t := &tensors[i]
-		t.Data = c.take(lengths[i])
+		t.Data, t.Buffer = c.take(lengths[i]), c.buffer
 		if err := t.Validate(); err != nil {
 			c.fail(fmt.Errorf("tensor %q: %w", t.Name, err))
 		}

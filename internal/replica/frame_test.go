@@ -11,11 +11,11 @@ import (
 
 func frame(tb testing.TB, m Message) []byte {
 	tb.Helper()
-	buffers, err := appendFrame(nil, m)
-	if err != nil {
+	var f frames
+	if err := f.add(m); err != nil {
 		tb.Fatal(err)
 	}
-	return bytes.Join(buffers, nil)
+	return bytes.Join(f.parts, nil)
 }
 
 // Workers keep running through an upgrade, so these bytes may never change.

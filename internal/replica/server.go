@@ -20,7 +20,7 @@ import (
 const answerTimeout = 5 * time.Second
 
 // RunFunc runs one batch whose inputs fit the description. It is called from as
-// many goroutines as there are credits.
+// many goroutines as there are credits. The inputs' data is reused once the outputs are written.
 type RunFunc func(inputs []tensor.Tensor) (outputs []tensor.Tensor, busy time.Duration, err error)
 
 // ErrCrashed sets [Result.Crashed] when it is wrapped in a [RunFunc]'s error.
@@ -267,6 +267,8 @@ func (s *Server) handleLocked(p *peer, m Message) error {
 
 // answer reads the description and run without the lock: they never change once set.
 func (s *Server) answer(p *peer, batch Batch) {
+	tensor.Hold(batch.Inputs)
+	defer tensor.Release(batch.Inputs)
 	result := Result{ID: batch.ID}
 	rows, err := s.description.CheckInputs(batch.Inputs)
 	if err == nil {

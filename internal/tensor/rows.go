@@ -1,9 +1,10 @@
 package tensor
 
 import (
-	"bytes"
 	"fmt"
 	"slices"
+
+	"github.com/nomad-caravan/caravan/internal/pool"
 )
 
 // Cut divides a valid tensor after that many of its rows. It copies no data.
@@ -27,15 +28,19 @@ func Join(parts []Tensor) (Tensor, error) {
 	if len(parts) == 1 {
 		return first, nil
 	}
-	rows, data := 0, make([][]byte, len(parts))
-	for i, p := range parts {
+	rows := 0
+	for _, p := range parts {
 		if p.Name != first.Name || p.Datatype != first.Datatype || len(p.Shape) == 0 || !slices.Equal(p.Shape[1:], first.Shape[1:]) {
 			return Tensor{}, fmt.Errorf("cannot join %q as %v %v to %q as %v %v", p.Name, p.Datatype, p.Shape, first.Name, first.Datatype, first.Shape)
 		}
-		rows, data[i] = rows+p.Rows(), p.Data
+		rows += p.Rows()
 	}
 	joined := first.withRows(rows)
-	joined.Data = bytes.Join(data, nil)
+	joined.Data, joined.Buffer = pool.Get(TotalBytes(parts))
+	rest := joined.Data
+	for _, p := range parts {
+		rest = rest[copy(rest, p.Data):]
+	}
 	return joined, nil
 }
 

@@ -63,7 +63,7 @@ func (g *Generator) step(lane int, chunks []replica.Chunk) (sampled []replica.To
 	if err = g.kernel.judge(err); err != nil {
 		return nil, nil, busy, err
 	}
-	ids := tensor.Numbers[int32](outputs[0])
+	ids := tensor.Numbers[int32](outputs[0].Data)
 	for _, c := range chunks {
 		if !c.Sample {
 			continue
@@ -74,7 +74,7 @@ func (g *Generator) step(lane int, chunks []replica.Chunk) (sampled []replica.To
 		}
 		sampled = append(sampled, g.tokenizer.Decode(c.Tokens[len(c.Tokens)-1], id))
 	}
-	return sampled, tensor.Numbers[uint64](outputs[1]), busy, nil
+	return sampled, tensor.Numbers[uint64](outputs[1].Data), busy, nil
 }
 
 // stepTensors are what caravan/generate.h and caravan/sample.h read and write.

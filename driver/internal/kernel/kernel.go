@@ -17,8 +17,8 @@ import (
 // running is a kernel that a backend has made resident.
 type running interface {
 	Ping() error
-	Run(rows int, inputs [][]byte) ([][]byte, time.Duration, error)
-	RunOn(lane, rows int, inputs [][]byte) ([][]byte, time.Duration, error)
+	Run(rows int, inputs [][]byte) ([]tensor.Tensor, time.Duration, error)
+	RunOn(lane, rows int, inputs [][]byte) ([]tensor.Tensor, time.Duration, error)
 	Close() error
 }
 
@@ -38,13 +38,13 @@ func (e *kernelEngine) Run(inputs []tensor.Tensor) ([]tensor.Tensor, time.Durati
 	for i, input := range inputs {
 		data[i] = input.Data
 	}
-	data, busy, err := e.running.Run(rows, data)
+	outputs, busy, err := e.running.Run(rows, data)
 	if err = e.judge(err); err != nil {
 		return nil, busy, err
 	}
-	outputs := make([]tensor.Tensor, len(data))
 	for i, spec := range e.loaded.Outputs {
-		outputs[i] = tensor.Tensor{Name: spec.Name, Datatype: spec.Datatype, Shape: e.loaded.WholeShape(spec, rows), Data: data[i]}
+		t := &outputs[i]
+		t.Name, t.Datatype, t.Shape = spec.Name, spec.Datatype, e.loaded.WholeShape(spec, rows)
 	}
 	return outputs, busy, nil
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/klauspost/compress/gzip"
 	"github.com/klauspost/compress/zlib"
 
+	"github.com/nomad-caravan/caravan/internal/pool"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 )
 
@@ -23,10 +24,11 @@ const (
 	leastBytesPerSecond = 16 << 10
 )
 
-// readBody reads a whole body, before it has any place in a queue. The caller must release it.
-func (g *gateway) readBody(w http.ResponseWriter, r *http.Request, encoding string) ([]byte, error) {
+// readBody reads a whole body, before it has any place in a queue. The caller must
+// refund it, and holds its buffer.
+func (g *gateway) readBody(w http.ResponseWriter, r *http.Request, encoding string) ([]byte, *pool.Buffer, error) {
 	if r.ContentLength > int64(g.MaxRequestBytes) {
-		return nil, g.tooLarge()
+		return nil, nil, g.tooLarge()
 	}
 	source := &pacedReader{body: r.Body, pace: g.newPace(), control: http.NewResponseController(w)}
 	return g.inflate(source, encoding, int(r.ContentLength))
@@ -41,7 +43,7 @@ func (g *gateway) tooMuch() error {
 }
 
 // inflate reads all of source, whose length is -1 if it is unknown.
-func (g *gateway) inflate(source io.Reader, encoding string, length int) (body []byte, err error) {
+func (g *gateway) inflate(source io.Reader, encoding string, length int) (body []byte, buffer *pool.Buffer, err error) {
 	switch strings.ToLower(encoding) {
 	case "", "identity":
 	case "gzip", "x-gzip":
@@ -51,59 +53,66 @@ func (g *gateway) inflate(source io.Reader, encoding string, length int) (body [
 		length = -1
 		source, err = zlib.NewReader(source)
 	default:
-		return nil, api.Errorf(api.Invalid, "got the encoding %.40q, want gzip, deflate or none", encoding)
+		return nil, nil, api.Errorf(api.Invalid, "got the encoding %.40q, want gzip, deflate or none", encoding)
 	}
 	if err == nil {
-		body, err = g.readAll(source, length)
+		body, buffer, err = g.readAll(source, length)
 	}
 	if err == nil {
-		return body, nil
+		return body, buffer, nil
 	}
-	g.release(body)
+	g.refund(body)
 	if _, ok := errors.AsType[*api.Error](err); ok {
-		return nil, err
+		return nil, nil, err
 	}
 	if errors.Is(err, os.ErrDeadlineExceeded) {
-		return nil, api.Errorf(api.Stalled, "the body came too slowly: nothing for %v, or under %d bytes a second", g.StallTimeout, leastBytesPerSecond)
+		return nil, nil, api.Errorf(api.Stalled, "the body came too slowly: nothing for %v, or under %d bytes a second", g.StallTimeout, leastBytesPerSecond)
 	}
-	return nil, api.Errorf(api.Invalid, "read the body: %w", err)
+	return nil, nil, api.Errorf(api.Invalid, "read the body: %w", err)
 }
 
 // readAll takes memory as bytes arrive, and not as a header promises them.
-func (g *gateway) readAll(source io.Reader, length int) ([]byte, error) {
+func (g *gateway) readAll(source io.Reader, length int) (body []byte, buffer *pool.Buffer, err error) {
 	most, first := g.MaxRequestBytes, smallBodyBytes/bodyGrowth/bodyGrowth
 	if length >= 0 {
-		most, first = length, smallBodyBytes
+		// The last growth then comes as early as it can, and copies least.
+		for most, first = length, length; first > smallBodyBytes; {
+			first = first/bodyGrowth + 1
+		}
 	}
-	body := make([]byte, 0, min(most, first))
-	for len(body) < most {
+	for len(body) < most && err == nil {
 		if len(body) == cap(body) {
-			size := min(most, bodyGrowth*cap(body))
-			if !g.reading.TryAcquire(charge(size) - charge(cap(body))) {
-				return body, g.tooMuch()
+			size := min(most, max(first, bodyGrowth*cap(body)))
+			if more := charge(size) - charge(cap(body)); more > 0 && !g.reading.TryAcquire(more) {
+				return body, buffer, g.tooMuch()
 			}
-			body = append(make([]byte, 0, size), body...)
+			body, buffer = grow(body, buffer, size)
 		}
-		n, err := source.Read(body[len(body):cap(body)])
-		if body = body[:len(body)+n]; errors.Is(err, io.EOF) {
-			return body, nil
-		} else if err != nil {
-			return body, err
+		var n int
+		n, err = source.Read(body[len(body):cap(body)])
+		body = body[:len(body)+n]
+	}
+	if err == nil {
+		if _, err = io.ReadFull(source, make([]byte, 1)); err == nil {
+			err = g.tooLarge()
 		}
 	}
-	_, err := io.ReadFull(source, make([]byte, 1))
-	switch {
-	case err == nil:
-		return body, g.tooLarge()
-	case errors.Is(err, io.EOF):
-		return body, nil
+	if errors.Is(err, io.EOF) {
+		err = nil
 	}
-	return body, err
+	return body, buffer, err
+}
+
+func grow(body []byte, old *pool.Buffer, size int) ([]byte, *pool.Buffer) {
+	defer old.Release()
+	larger, buffer := pool.Get(size)
+	buffer.Hold()
+	return larger[:copy(larger, body)], buffer
 }
 
 func charge(size int) int64 { return int64(max(size-smallBodyBytes, 0)) }
 
-func (g *gateway) release(body []byte) {
+func (g *gateway) refund(body []byte) {
 	if n := charge(cap(body)); n > 0 {
 		g.reading.Release(n)
 	}

@@ -65,20 +65,20 @@ func (g *gateway) serveGRPC(w http.ResponseWriter, r *http.Request) {
 }
 
 func (g *gateway) readCall(c *call, w http.ResponseWriter, r *http.Request, encoding string) error {
-	body, err := g.readBody(w, r, "")
+	body, _, err := g.readBody(w, r, "")
 	if err != nil {
 		return err
 	}
-	defer g.release(body)
+	defer g.refund(body)
 	if len(body) < prefixBytes || int(binary.BigEndian.Uint32(body[1:])) != len(body)-prefixBytes {
 		return malformed(errors.New("want exactly one gRPC message"))
 	}
 	message := body[prefixBytes:]
 	if compressed := body[0] != 0; compressed {
-		if message, err = g.inflate(bytes.NewReader(message), encoding, len(message)); err != nil {
+		if message, _, err = g.inflate(bytes.NewReader(message), encoding, len(message)); err != nil {
 			return err
 		}
-		defer g.release(message)
+		defer g.refund(message)
 	}
 
 	var p pb.Request

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"net/http"
 
+	"github.com/nomad-caravan/caravan/internal/tensor"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/kserve"
 )
@@ -44,6 +45,7 @@ func (g *gateway) infer(w http.ResponseWriter, r *http.Request) {
 	}
 	body.SetHeader(w.Header())
 	g.writeBody(w, r.Header.Get("Accept-Encoding"), body.Chunks())
+	x.request.Release()
 }
 
 func (g *gateway) answer(x *exchange, w http.ResponseWriter, r *http.Request) (body kserve.Body, err error) {
@@ -66,17 +68,22 @@ func (g *gateway) answer(x *exchange, w http.ResponseWriter, r *http.Request) (b
 
 // readRequest also returns how many bytes of the body the request keeps alive.
 func (g *gateway) readRequest(w http.ResponseWriter, r *http.Request) (in kserve.Request, kept int, err error) {
-	body, err := g.readBody(w, r, r.Header.Get("Content-Encoding"))
+	body, buffer, err := g.readBody(w, r, r.Header.Get("Content-Encoding"))
 	if err != nil {
 		return in, 0, err
 	}
-	defer g.release(body)
+	defer g.refund(body)
+	defer buffer.Release()
 	text, binary, err := kserve.SplitBody(r.Header, body)
 	if err == nil {
 		in, err = kserve.DecodeRequest(text, binary, g.MaxRequestBytes)
 	}
 	if len(binary) > 0 {
 		kept = len(body)
+		for i := range in.Inputs {
+			in.Inputs[i].Buffer = buffer
+		}
+		tensor.Hold(in.Inputs)
 	}
 	return in, kept, malformed(err)
 }

@@ -98,11 +98,11 @@ func (g *gateway) answerOpenAI(c *openAICall) error {
 // readOpenAI reads the headers and the body, and finds the model.
 func (g *gateway) readOpenAI(c *openAICall) error {
 	badHeader := g.begin(&c.exchange, c.r, c.w.Header())
-	body, err := g.readBody(c.w, c.r, c.r.Header.Get("Content-Encoding"))
+	body, _, err := g.readBody(c.w, c.r, c.r.Header.Get("Content-Encoding"))
 	if err != nil {
 		return err
 	}
-	defer g.release(body)
+	defer g.refund(body)
 	if c.in, err = openai.ParseRequest(c.route, body); err != nil {
 		return malformed(err)
 	}

@@ -22,7 +22,7 @@ type Request struct {
 	ID       string
 	Priority batch.Priority
 	Deadline time.Time
-	// Inputs are valid, and in any order.
+	// Inputs are valid and held, and in any order.
 	Inputs []tensor.Tensor
 	// Outputs names those that are wanted, or is empty for all.
 	Outputs []string
@@ -207,6 +207,15 @@ func (req *Request) end(s batch.Status, now time.Time) {
 // Record describes a request that has been submitted, and has ended or been
 // refused. It has no outcome yet.
 func (req *Request) Record() api.Request { return req.record }
+
+// Release follows the last use of a good answer, and releases the inputs too. A request
+// that has failed is left to the collector, since a retry may yet read its rows.
+func (req *Request) Release() {
+	tensor.Release(req.Inputs)
+	for _, a := range req.answers {
+		tensor.Release(a.outputs)
+	}
+}
 
 // Answer returns an ended request's outputs, put together again if it was split.
 func (req *Request) Answer() ([]tensor.Tensor, error) {

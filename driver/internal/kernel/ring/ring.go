@@ -4,7 +4,6 @@
 package ring
 
 import (
-	"bytes"
 	"fmt"
 	"slices"
 	"sync"
@@ -12,6 +11,9 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-caravan/caravan/internal/pool"
+	"github.com/nomad-caravan/caravan/internal/tensor"
 )
 
 // Await returns once a submitted slot is done, or the kernel can never do it.
@@ -68,9 +70,9 @@ func New(memory []byte, layout Layout, await Await) *Ring {
 	return r
 }
 
-// Run sends a batch to the kernel, and returns a copy of its outputs and how
-// long the kernel spent on it.
-func (r *Ring) Run(rows int, inputs [][]byte) ([][]byte, time.Duration, error) {
+// Run sends a batch to the kernel, and returns a copy of its outputs, which have no
+// names or shapes yet, and how long the kernel spent on it.
+func (r *Ring) Run(rows int, inputs [][]byte) ([]tensor.Tensor, time.Duration, error) {
 	s := r.take()
 	defer r.release(s)
 	return r.run(s, rows, inputs)
@@ -78,11 +80,11 @@ func (r *Ring) Run(rows int, inputs [][]byte) ([][]byte, time.Duration, error) {
 
 // RunOn is Run for a batch that needs what is in one lane's scratch. It takes one
 // batch a lane at a time, on a ring that gets no Run.
-func (r *Ring) RunOn(lane, rows int, inputs [][]byte) ([][]byte, time.Duration, error) {
+func (r *Ring) RunOn(lane, rows int, inputs [][]byte) ([]tensor.Tensor, time.Duration, error) {
 	return r.run(&r.slots[lane*SlotsPerLane], rows, inputs)
 }
 
-func (r *Ring) run(s *Slot, rows int, inputs [][]byte) ([][]byte, time.Duration, error) {
+func (r *Ring) run(s *Slot, rows int, inputs [][]byte) ([]tensor.Tensor, time.Duration, error) {
 	if err := r.check(rows, inputs); err != nil {
 		return nil, 0, err
 	}
@@ -95,9 +97,11 @@ func (r *Ring) run(s *Slot, rows int, inputs [][]byte) ([][]byte, time.Duration,
 	if err != nil {
 		return nil, busy, err
 	}
-	outputs := make([][]byte, len(r.layout.Outputs))
+	outputs := make([]tensor.Tensor, len(r.layout.Outputs))
 	for i, rowBytes := range r.layout.Outputs {
-		outputs[i], rest = bytes.Clone(rest[:rows*rowBytes]), rest[padded(rows*rowBytes):]
+		t := &outputs[i]
+		t.Data, t.Buffer = pool.Get(rows * rowBytes)
+		rest = rest[padded(copy(t.Data, rest)):]
 	}
 	return outputs, busy, nil
 }
