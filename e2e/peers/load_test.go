@@ -3,6 +3,7 @@ package peers
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -12,6 +13,7 @@ import (
 	"os"
 	"runtime"
 	"slices"
+	"strconv"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -27,7 +29,7 @@ const replyTimeout = time.Minute
 type question struct {
 	header http.Header
 	body   []byte
-	check  func(header http.Header, reply []byte) error
+	check  func(reply []byte) error
 }
 
 // load is some clients, each with a connection and a few questions of its own. It
@@ -42,7 +44,7 @@ const questionsPerClient = 4
 type client struct {
 	conn      net.Conn
 	replies   *bufio.Reader
-	reply     bytes.Buffer
+	reply     []byte
 	questions []question
 	requests  [][]byte
 	// right has the replies to each question that have been checked. The same bytes need no second look.
@@ -79,27 +81,43 @@ func (c *client) call() error {
 	if _, err := c.conn.Write(c.requests[i]); err != nil {
 		return err
 	}
-	resp, err := http.ReadResponse(c.replies, nil)
+	reply, err := c.readReply()
 	if err != nil {
 		return err
-	}
-	defer resp.Body.Close()
-	c.reply.Reset()
-	if _, err := c.reply.ReadFrom(resp.Body); err != nil {
-		return err
-	}
-	reply := c.reply.Bytes()
-	if resp.StatusCode != http.StatusOK {
-		return fmt.Errorf("got %s: %.200s", resp.Status, reply)
 	}
 	if slices.ContainsFunc(c.right[i], func(known []byte) bool { return bytes.Equal(known, reply) }) {
 		return nil
 	}
-	if err := c.questions[i].check(resp.Header, reply); err != nil {
+	if err := c.questions[i].check(reply); err != nil {
 		return fmt.Errorf("a wrong answer: %w, in %.200q", err, reply)
 	}
 	c.right[i] = append(c.right[i], bytes.Clone(reply))
 	return nil
+}
+
+// readReply looks only at the status and the length. To parse the rest, as net/http
+// does, would take a tenth of the cores, and more from a server that sends more headers.
+func (c *client) readReply() ([]byte, error) {
+	line, err := c.replies.ReadSlice('\n')
+	var refusal error
+	if !bytes.HasPrefix(line, []byte("HTTP/1.1 200 ")) {
+		refusal = fmt.Errorf("got %q", line)
+	}
+	length := -1
+	for err == nil && len(line) > len("\r\n") {
+		if name, value, _ := bytes.Cut(line, []byte(":")); bytes.EqualFold(name, []byte("Content-Length")) {
+			length, _ = strconv.Atoi(string(bytes.TrimSpace(value))) // With 0, the answer is wrong.
+		}
+		line, err = c.replies.ReadSlice('\n')
+	}
+	if err != nil || length < 0 {
+		return nil, cmp.Or(err, refusal, errors.New("the reply has no Content-Length"))
+	}
+	c.reply = slices.Grow(c.reply[:0], length)[:length]
+	if _, err = io.ReadFull(c.replies, c.reply); refusal != nil {
+		return nil, fmt.Errorf("%w: %.200s", refusal, c.reply)
+	}
+	return c.reply, err
 }
 
 // run connects the clients and has each ask all its questions once. Then they work together.
@@ -180,7 +198,7 @@ func (l load) paced(url string, perSecond float64, lasts time.Duration) (latenci
 // parrot wants its question back.
 func parrot(n int) question {
 	body := fmt.Append(nil, n)
-	return question{body: body, check: func(_ http.Header, reply []byte) error { return same(string(reply), string(body)) }}
+	return question{body: body, check: func(reply []byte) error { return same(string(reply), string(body)) }}
 }
 
 func same[T comparable](got, want T) error {

@@ -5,7 +5,6 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
-	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -85,7 +84,7 @@ func (s site) nginx(upstream string, workers int) *server {
 
 func completionQuestion(n int) question {
 	prompt := fmt.Sprintf("The number that comes after %d is", n)
-	return question{body: fmt.Appendf(nil, `{"model":"m","prompt":%q,"max_tokens":8}`, prompt), check: func(_ http.Header, reply []byte) error {
+	return question{body: fmt.Appendf(nil, `{"model":"m","prompt":%q,"max_tokens":8}`, prompt), check: func(reply []byte) error {
 		text, err := textOf(reply)
 		if err != nil {
 			return err

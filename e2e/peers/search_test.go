@@ -3,7 +3,6 @@ package peers
 import (
 	"bytes"
 	"fmt"
-	"net/http"
 	"os"
 	"syscall"
 	"testing"
@@ -43,7 +42,7 @@ func BenchmarkSearch(b *testing.B) {
 	}
 
 	q := binaryQuestion("query", rows, tensor.Data(queries))
-	q.check = func(_ http.Header, reply []byte) error { return same(bytes.Contains(reply, tensor.Data(right)), true) }
+	q.check = func(reply []byte) error { return same(bytes.Contains(reply, tensor.Data(right)), true) }
 	job := s.cluster.RunExample(b, "search", fmt.Sprint("vectors=", files[0]), fmt.Sprint("dim=", dim), cpu(cores))
 	caravan := s.caravan(job, inferPath("search"), fmt.Sprint("lanes ", cores))
 	rates := map[*server]measure{caravan: rateOf(load{2 * cores, func(int) question { return q }}, rows)}

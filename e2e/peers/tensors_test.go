@@ -32,7 +32,7 @@ type jsonTensor struct {
 
 func rowQuestion(input string, row, want []float32, tolerance float64) question {
 	body, _ := json.Marshal(message{Inputs: []jsonTensor{{input, "FP32", []int{1, len(row)}, row}}}) // The numbers are finite.
-	return question{body: body, check: func(_ http.Header, reply []byte) error {
+	return question{body: body, check: func(reply []byte) error {
 		var m message
 		if err := json.Unmarshal(reply, &m); err != nil {
 			return err
@@ -143,7 +143,7 @@ func binaryQuestion(input string, rows int, data []byte) question {
 	return question{
 		header: http.Header{"Inference-Header-Content-Length": {strconv.Itoa(len(head))}},
 		body:   append([]byte(head), data...),
-		check:  func(_ http.Header, reply []byte) error { return same(bytes.HasSuffix(reply, data), true) },
+		check:  func(reply []byte) error { return same(bytes.HasSuffix(reply, data), true) },
 	}
 }
 
