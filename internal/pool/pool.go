@@ -10,9 +10,10 @@ import (
 
 const (
 	leastBytes = 32 << 10
-	mostBits   = 26
-	// Each doubling has 1<<stepBits sizes, so a buffer is at most an eighth too large.
-	stepBits = 3
+	// Each doubling has 1<<stepBits sizes, so a buffer is at most a half too large. Batches of
+	// every size leave one of each idle, which no limit counts, so the sizes are few and small.
+	stepBits = 1
+	mostBits = 23
 )
 
 var pools [(mostBits + 1) << stepBits]sync.Pool

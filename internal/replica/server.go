@@ -20,7 +20,8 @@ import (
 const answerTimeout = 5 * time.Second
 
 // RunFunc runs one batch whose inputs fit the description. It is called from as
-// many goroutines as there are credits. The inputs' data is reused once the outputs are written.
+// many goroutines as there are credits. The inputs' data is reused after it returns,
+// so an output that shares it must share its Buffer too.
 type RunFunc func(inputs []tensor.Tensor) (outputs []tensor.Tensor, busy time.Duration, err error)
 
 // ErrCrashed sets [Result.Crashed] when it is wrapped in a [RunFunc]'s error.

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
 	"github.com/hashicorp/go-hclog"
 	"go.uber.org/goleak"
 
@@ -47,7 +48,7 @@ func receive(t *testing.T, c *Conn, messages ...Message) {
 	t.Helper()
 	for _, want := range messages {
 		got, err := c.Receive()
-		if diff := cmp.Diff(want, got); err != nil || diff != "" {
+		if diff := cmp.Diff(want, got, cmpopts.IgnoreFields(tensor.Tensor{}, "Buffer")); err != nil || diff != "" {
 			t.Fatal(err, diff)
 		}
 	}
