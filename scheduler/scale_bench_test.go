@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"sync"
 	"testing"
 
@@ -17,31 +18,35 @@ import (
 	"github.com/nomad-caravan/caravan/internal/testenv"
 )
 
-// startProcess runs the real binary, so that the scheduler's memory is apart from the test's.
-func startProcess(b *testing.B, config string) (*rig, procfs.Proc) {
+func buildCaravan(b *testing.B) string {
 	binary := filepath.Join(b.TempDir(), "caravan")
 	if out, err := exec.Command("go", "build", "-o", binary, testenv.Path(b, "cmd/caravan")).CombinedOutput(); err != nil {
 		b.Fatalf("%v: %s", err, out)
 	}
+	return binary
+}
+
+// startProcess runs the real binary, so that the scheduler's memory and time are apart
+// from the test's. It returns once that many replicas are ready.
+func startProcess(b *testing.B, binary, config string, replicas int) (r *rig, pid int) {
 	cmd, log := exec.Command(binary, append([]string{"scheduler"}, schedulerArgs(b, config)...)...), new(transcript)
 	cmd.Stderr = log
 	if err := cmd.Start(); err != nil {
 		b.Fatal(err)
 	}
-	r := &rig{client: http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 4096}}}
-	b.Cleanup(func() {
+	r = &rig{client: http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 4096}}}
+	r.stop = sync.OnceFunc(func() {
 		r.client.CloseIdleConnections()
 		_ = cmd.Process.Signal(os.Interrupt) // Wait says if it had ended.
 		if err := cmd.Wait(); err != nil {
 			b.Errorf("%v:\n%s", err, log)
 		}
 	})
+	b.Cleanup(r.stop)
 	r.addr = log.addr(b)
-	proc, err := procfs.NewProc(cmd.Process.Pid)
-	if err != nil {
-		b.Fatal(err)
-	}
-	return r, proc
+	// To poll its status would cost it more than the start does.
+	eventually(b, "the replicas are ready", func() bool { return strings.Count(log.String(), "replica is ready") >= replicas })
+	return r, cmd.Process.Pid
 }
 
 // startEncrypting returns a worker whose port takes TLS, as a real one's does.
@@ -62,10 +67,7 @@ func BenchmarkManyModels(b *testing.B) {
 	for i := range models * replicasEach {
 		n.list(fmt.Sprint("m", i%models), startEncrypting(b, echoing(tensor.Int32, 8), echo))
 	}
-	r, proc := startProcess(b, n.block()+"encrypt_frames = true")
-	for m := range models {
-		r.awaitReplicas(b, fmt.Sprint("m", m), replicasEach)
-	}
+	r, pid := startProcess(b, buildCaravan(b), n.block()+"encrypt_frames = true", models*replicasEach)
 	for b.Loop() {
 		var clients sync.WaitGroup
 		for m := range models {
@@ -78,6 +80,10 @@ func BenchmarkManyModels(b *testing.B) {
 		r.get(b, "/metrics").want(b, http.StatusOK, `caravan_replicas{model="m199",state="ready"} 5`)
 		r.get(b, "/api/v1/status").want(b, http.StatusOK)
 		clients.Wait()
+	}
+	proc, err := procfs.NewProc(pid)
+	if err != nil {
+		b.Fatal(err)
 	}
 	status, err := proc.NewStatus()
 	if err != nil {

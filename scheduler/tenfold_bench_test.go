@@ -2,9 +2,7 @@ package scheduler
 
 import (
 	"fmt"
-	"net/http"
 	"slices"
-	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -15,7 +13,6 @@ import (
 
 	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/internal/tensor"
-	"github.com/nomad-caravan/caravan/scheduler/internal/kserve"
 )
 
 // scene is a scheduler's cluster and its load.
@@ -28,6 +25,7 @@ type scene struct {
 // BenchmarkTenfold gives a scheduler's processor time in a scene with ten times of one
 // thing, over that in the plain scene: for a request, and for finding and joining the replicas.
 func BenchmarkTenfold(b *testing.B) {
+	binary := buildCaravan(b)
 	for _, pair := range []struct {
 		name         string
 		plain, large scene
@@ -38,24 +36,26 @@ func BenchmarkTenfold(b *testing.B) {
 		{"tensor=60to600KB", scene{1, 1, 4, 60_000, 0}, scene{1, 1, 4, 600_000, 0}},
 	} {
 		b.Run(pair.name, func(b *testing.B) {
-			plainStart, plain := pair.plain.start(b)
-			largeStart, large := pair.large.start(b)
-			var ratios []float64
+			plain, large := pair.plain.build(b, binary), pair.large.build(b, binary)
+			var starts, requests []float64
 			for b.Loop() {
-				ratios = append(ratios, large()/plain())
+				plainStart, plainRequest := plain()
+				largeStart, largeRequest := large()
+				starts, requests = append(starts, largeStart/plainStart), append(requests, largeRequest/plainRequest)
 			}
-			slices.Sort(ratios)
 			b.ReportMetric(0, "ns/op")
-			b.ReportMetric(largeStart/plainStart, "start-ratio")
-			b.ReportMetric(ratios[len(ratios)/2], "request-ratio")
-			b.ReportMetric(ratios[0], "least")
-			b.ReportMetric(ratios[len(ratios)-1], "most")
+			for name, ratios := range map[string][]float64{"start": starts, "request": requests} {
+				slices.Sort(ratios)
+				b.ReportMetric(ratios[len(ratios)/2], name)
+				b.ReportMetric(ratios[0], name+"-least")
+				b.ReportMetric(ratios[len(ratios)-1], name+"-most")
+			}
 		})
 	}
 }
 
-// start returns the scheduler's seconds until all its replicas are ready, and a measure of those for a request.
-func (s scene) start(b *testing.B) (startSeconds float64, requestSeconds func() float64) {
+// build starts the replicas, and returns a measure of a new scheduler's seconds.
+func (s scene) build(b *testing.B, binary string) func() (start, request float64) {
 	n, run := startNomad(b), replica.RunFunc(echo)
 	if s.busy > 0 {
 		run = slowLane(b, s.busy)
@@ -63,37 +63,34 @@ func (s scene) start(b *testing.B) (startSeconds float64, requestSeconds func() 
 	for i := range s.models * s.replicasEach {
 		n.list(fmt.Sprint("m", i%s.models), startWorker(b, echoing(tensor.Uint8, 16, int64(s.bytes)), run))
 	}
-	r, proc := startProcess(b, n.block())
-	used := func() float64 {
-		var t unix.Timespec
-		if err := unix.ClockGettime(int32(^proc.PID<<3|2), &t); err != nil { // That is clock_getcpuclockid.
-			b.Fatal(err)
-		}
-		return float64(t.Nano()) / 1e9
-	}
-	for m := range s.models {
-		r.awaitReplicas(b, fmt.Sprint("m", m), s.replicasEach)
-	}
-	load := func() float64 {
-		before := used()
+	return func() (start, request float64) {
+		r, pid := startProcess(b, binary, n.block(), s.models*s.replicasEach)
+		defer r.stop()
+		start = processorSeconds(b, pid)
+		s.load(b, r) // The first makes the connections.
+		before := processorSeconds(b, pid)
 		answers := s.load(b, r)
-		return (used() - before) / float64(answers)
+		return start, (processorSeconds(b, pid) - before) / float64(answers)
 	}
-	defer load() // The first makes the connections.
-	return used(), load
+}
+
+func processorSeconds(b *testing.B, pid int) float64 {
+	var t unix.Timespec
+	if err := unix.ClockGettime(int32(^pid<<3|2), &t); err != nil { // That is clock_getcpuclockid.
+		b.Fatal(err)
+	}
+	return float64(t.Nano()) / 1e9
 }
 
 func (s scene) load(b *testing.B, r *rig) int64 {
-	head := fmt.Sprintf(`{"inputs":[{"name":"x","datatype":"UINT8","shape":[1,%d],"parameters":{"binary_data_size":%[1]d}}],"parameters":{"binary_data_output":true}}`, s.bytes)
 	var clients sync.WaitGroup
 	var sent atomic.Int64
 	for client := range s.clients {
 		data := strings.Repeat(fmt.Sprintf("%04d", client), s.bytes/4)
-		body := head + data
 		clients.Go(func() {
-			for start := time.Now(); time.Since(start) < time.Second && !b.Failed(); {
-				path := fmt.Sprintf("/v2/models/m%d/infer", int(sent.Add(1))%s.models)
-				if got := r.do(b.Context(), http.MethodPost, path, body, kserve.HeaderJSONLength, strconv.Itoa(len(head))); !strings.HasSuffix(got.body, data) {
+			for start := time.Now(); time.Since(start) < time.Second/2 && !b.Failed(); {
+				model := fmt.Sprint("m", int(sent.Add(1))%s.models)
+				if got := r.postBytes(b.Context(), model, 1, data); !strings.HasSuffix(got.body, data) {
 					b.Errorf("got %d %.200s", got.status, got.body)
 				}
 			}
