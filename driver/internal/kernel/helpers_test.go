@@ -13,6 +13,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/nomad-caravan/caravan/driver/internal/engine"
+	"github.com/nomad-caravan/caravan/driver/internal/kernel/cpu"
 	"github.com/nomad-caravan/caravan/internal/cudatest"
 	"github.com/nomad-caravan/caravan/internal/npy"
 	"github.com/nomad-caravan/caravan/internal/refsearch"
@@ -56,6 +57,28 @@ func onBothBackends(t *testing.T, test func(*testing.T, engine.Host)) {
 		host, _ := cudaHost(t)
 		test(t, host)
 	})
+}
+
+// olderProcessors have narrower registers, for which the examples take other paths.
+func olderProcessors(t *testing.T) []string {
+	t.Helper()
+	info, _ := os.ReadFile("/proc/cpuinfo")
+	if !strings.Contains(string(info), " avx2 ") {
+		t.Skip("needs an x86-64 processor with AVX2")
+	}
+	return []string{"x86-64", "x86-64-v3"}
+}
+
+// buildFor replaces c's source with a library that is built ahead.
+func buildFor(t *testing.T, target string, c *Config, host engine.Host) {
+	t.Helper()
+	compiler, err := cpu.NewCompiler(host.Tools.Compiler, target)
+	if err == nil {
+		c.Source, err = c.Compile(t.Context(), compiler, host.MaxRows, sharedDir, host.Log)
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
 }
 
 func spec(name string, datatype tensor.Datatype, shape ...int64) tensor.Spec {

@@ -38,21 +38,35 @@ func TestSearchEqualsTheReference(t *testing.T) {
 				vectors := refsearch.Vectors(1, size.n, size.dim)
 				c := searchConfig(t, vectors, int64(size.dim))
 				c.Lanes = 1 // So on the CPU too, its team has two blocks.
-				e := open(t, c, host)
-				for _, rows := range []int{1, 15, 34} {
-					queries := refsearch.Vectors(uint64(rows), rows, size.dim)
-					outputs, _, err := e.Run([]tensor.Tensor{floats("query", queries, int64(rows), int64(size.dim))})
-					if err != nil {
-						t.Fatal(err)
-					}
-					ids, scores := tensor.Numbers[int32](outputs[0].Data), tensor.Numbers[float32](outputs[1].Data)
-					if err := refsearch.Check(vectors, queries, size.dim, ids, scores); err != nil {
-						t.Errorf("%d rows: %v", rows, err)
-					}
-				}
+				checkSearch(t, open(t, c, host), vectors, size.dim)
 			})
 		}
 	})
+}
+
+func TestSearchBuiltForOlderProcessorsEqualsTheReference(t *testing.T) {
+	const dim = 164
+	vectors, host := refsearch.Vectors(1, 203, dim), cpuHost()
+	for _, target := range olderProcessors(t) {
+		c := searchConfig(t, vectors, dim)
+		buildFor(t, target, c, host)
+		checkSearch(t, open(t, c, host), vectors, dim)
+	}
+}
+
+func checkSearch(t *testing.T, e engine.Engine, vectors []float32, dim int) {
+	t.Helper()
+	for _, rows := range []int{1, 15, 34} {
+		queries := refsearch.Vectors(uint64(rows), rows, dim)
+		outputs, _, err := e.Run([]tensor.Tensor{floats("query", queries, int64(rows), int64(dim))})
+		if err != nil {
+			t.Fatal(err)
+		}
+		ids, scores := tensor.Numbers[int32](outputs[0].Data), tensor.Numbers[float32](outputs[1].Data)
+		if err := refsearch.Check(vectors, queries, dim, ids, scores); err != nil {
+			t.Errorf("%d rows: %v", rows, err)
+		}
+	}
 }
 
 func TestAQuerysScoresDoNotDependOnItsBatch(t *testing.T) {

@@ -10,7 +10,6 @@ import (
 	"testing"
 
 	"github.com/nomad-caravan/caravan/driver/internal/engine"
-	"github.com/nomad-caravan/caravan/driver/internal/kernel/cpu"
 	"github.com/nomad-caravan/caravan/internal/refllama"
 	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/internal/testenv"
@@ -100,24 +99,14 @@ func TestLlamaOnTheCPUEqualsTheReference(t *testing.T) {
 
 func TestLlamaBuiltForOlderProcessorsEqualsTheReference(t *testing.T) {
 	t.Parallel()
-	info, _ := os.ReadFile("/proc/cpuinfo")
-	if !strings.Contains(string(info), " avx2 ") {
-		t.Skip("needs an x86-64 processor with AVX2")
-	}
 	m, host := refllama.New(refllama.Small, 2), cpuHost()
-	for _, target := range []string{"x86-64", "x86-64-v3"} {
+	for _, target := range olderProcessors(t) {
 		c := llamaConfig(t, m)
-		compiler, err := cpu.NewCompiler(host.Tools.Compiler, target)
-		if err == nil {
-			c.Source, err = c.Compile(t.Context(), compiler, host.MaxRows, sharedDir, host.Log)
-		}
-		if err != nil {
-			t.Fatal(err)
-		}
+		buildFor(t, target, c, host)
 		checkLlama(t, openGenerator(t, c, host), m, "a rose is a rose", 40)
 
 		c.Generate.CacheTokens = 64
-		_, err = c.OpenGenerator(t.Context(), host)
+		_, err := c.OpenGenerator(t.Context(), host)
 		wantError(t, err, "built for other sizes", "generation::cache_tokens 64")
 	}
 }
