@@ -8,7 +8,7 @@ type Request struct {
 	// batch's first request.
 	ID    string
 	Model string
-	// Work is "inference" in routing, and "model_load" in placement.
+	// Work is [Inference] in routing, and [ModelLoad] in placement.
 	Work string
 	Now  time.Time
 	// Backlog is the rows in the model's queue, in routing.
@@ -23,6 +23,12 @@ type Request struct {
 	// Clock, unless nil, times the steps.
 	Clock func() time.Time
 }
+
+// The kinds of work.
+const (
+	Inference = "inference"
+	ModelLoad = "model_load"
+)
 
 // Candidate is somewhere that work could go: a replica in routing, and in
 // placement a node, with the cards that the replica would get there.

@@ -100,9 +100,9 @@ func Memory(call *pipeline.Call) error {
 // Hybrid goes by the kind of work.
 func Hybrid(call *pipeline.Call) error {
 	switch call.Work {
-	case "inference":
+	case pipeline.Inference:
 		return Performance(call)
-	case "model_load":
+	case pipeline.ModelLoad:
 		return Memory(call)
 	}
 	return RoundRobin(call)

@@ -31,7 +31,7 @@ func (m *Model) Route(routing Routing) { m.routing = routing }
 func (m *Model) rank(req *Request, candidates []pipeline.Candidate) bool {
 	m.rotate(candidates)
 	err := m.routing.Pipeline.Run(pipeline.Request{
-		ID: req.ID, Model: m.name, Work: "inference", Now: m.now, Backlog: m.queue.Stats().Size,
+		ID: req.ID, Model: m.name, Work: pipeline.Inference, Now: m.now, Backlog: m.queue.Stats().Size,
 		Candidates: candidates, Measure: m.measure, Clock: m.routing.Clock,
 	}, &m.decision)
 	if err != nil {

@@ -43,7 +43,7 @@ func (m *Model) measure(f pipeline.Figure, replicas []pipeline.Candidate, into [
 	}
 	switch f {
 	case pipeline.InFlight:
-		each(replicas, into, func(r *Replica) float64 { return float64(r.rows) / float64(r.width) })
+		each(replicas, into, func(r *Replica) float64 { return float64(r.rows) / float64(r.laneCount) })
 	case pipeline.Turns:
 		each(replicas, into, func(r *Replica) float64 { return float64(m.batches - r.lastBatch) })
 	case pipeline.Failures:

@@ -40,7 +40,7 @@ type Replica struct {
 	tenancy
 	unlisted         time.Time // zero while it is listed
 	state            api.ReplicaState
-	width, slots     int // the description's lanes and slots
+	laneCount, slots int // as in its description
 	credits, recalls int
 	flights          []*flight
 	rows             int // in flight
@@ -206,7 +206,7 @@ func (m *Model) welcome(now time.Time, r *Replica, d *replica.Description) error
 		r.readySince = now
 	}
 	r.description, r.state, r.err, m.changed = d, api.Ready, nil, true
-	r.width, r.slots = d.Lanes, d.Slots
+	r.laneCount, r.slots = d.Lanes, d.Slots
 	return nil
 }
 

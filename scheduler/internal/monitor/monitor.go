@@ -10,7 +10,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
-	"github.com/nomad-caravan/caravan/scheduler/internal/place"
 	"github.com/nomad-caravan/caravan/scheduler/pipeline"
 )
 
@@ -75,11 +74,11 @@ func (m *Monitor) Close() {
 // Observe takes a decision, and keeps no part of it. It never waits for the broker.
 func (m *Monitor) Observe(d *pipeline.Decision) {
 	k := key{purpose: "routing", pipeline: d.Pipeline}
-	if d.Work == place.Work {
+	if d.Work == pipeline.ModelLoad {
 		k.purpose = "placement"
 	}
 	whole, left := m.seriesOf(k), len(d.Candidates)
-	sampled := whole.seen.Add(1)%sampleEvery == 1 || d.Work == place.Work
+	sampled := whole.seen.Add(1)%sampleEvery == 1 || d.Work == pipeline.ModelLoad
 	for i := range d.Steps {
 		k.step, left = d.Steps[i].Name, left-d.Steps[i].Removed
 		m.observeStep(k, d, &d.Steps[i])
@@ -119,7 +118,7 @@ func (m *Monitor) observeStep(k key, d *pipeline.Decision, step *pipeline.Report
 		m.log.Info("a step says", about("text", line)...)
 	}
 	if step.Error != "" {
-		if s.errors.Inc(); s.failed.Add(1)%sampleEvery == 1 || d.Work == place.Work {
+		if s.errors.Inc(); s.failed.Add(1)%sampleEvery == 1 || d.Work == pipeline.ModelLoad {
 			m.log.Warn("a step failed", about("error", step.Error)...)
 		}
 	}

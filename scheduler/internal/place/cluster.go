@@ -9,7 +9,7 @@ import (
 // Node is a machine, as one request sees it.
 type Node struct {
 	ID, Name string
-	// CPU and Memory are all that tasks may use, in the units of a [Demand].
+	// CPU and Memory are all that tasks may use, in the units of a [Need].
 	CPU, Memory         int
 	FreeCPU, FreeMemory int
 	Cards               []Card
@@ -59,8 +59,8 @@ const (
 	Shared
 )
 
-// Demand is what one replica needs. It has Cards, a Share, or neither.
-type Demand struct {
+// Need is what one replica needs. It has Cards, a Share, or neither.
+type Need struct {
 	CPU, Memory int
 	// Cards counts whole cards, all of one model.
 	Cards int
@@ -70,51 +70,51 @@ type Demand struct {
 	Models string
 }
 
-func (d Demand) allows(model string) bool {
-	for rest := d.Models; rest != ""; {
+func (need Need) allows(model string) bool {
+	for rest := need.Models; rest != ""; {
 		var first string
 		if first, rest, _ = strings.Cut(rest, "|"); first == model {
 			return true
 		}
 	}
-	return d.Models == ""
+	return need.Models == ""
 }
 
 // Take charges the node for a replica that has been given those of its cards.
-func (n *Node) Take(d Demand, cards []int) {
-	n.FreeCPU -= d.CPU
-	n.FreeMemory -= d.Memory
+func (n *Node) Take(need Need, cards []int) {
+	n.FreeCPU -= need.CPU
+	n.FreeMemory -= need.Memory
 	for _, i := range cards {
-		n.Cards[i].Free -= d.takes(&n.Cards[i])
+		n.Cards[i].Free -= need.takes(&n.Cards[i])
 	}
 }
 
-func (d Demand) takes(c *Card) int {
-	if d.Share > 0 {
-		return d.Share
+func (need Need) takes(c *Card) int {
+	if need.Share > 0 {
+		return need.Share
 	}
 	return c.Size
 }
 
-// Mix is how often each demand has been seen. Its zero value is empty.
+// Mix is how often each need has been seen. Its zero value is empty.
 type Mix struct {
 	shapes []shape // in the order first seen
 	total  int
 }
 
 type shape struct {
-	Demand
+	Need
 	count int
 }
 
-// Add counts n more requests with that demand.
-func (m *Mix) Add(d Demand, n int) {
+// Add counts n more requests with that need.
+func (m *Mix) Add(need Need, n int) {
 	if n < 1 {
 		return
 	}
-	i := slices.IndexFunc(m.shapes, func(s shape) bool { return s.Demand == d })
+	i := slices.IndexFunc(m.shapes, func(s shape) bool { return s.Need == need })
 	if i < 0 {
-		i, m.shapes = len(m.shapes), append(m.shapes, shape{Demand: d})
+		i, m.shapes = len(m.shapes), append(m.shapes, shape{Need: need})
 	}
 	m.shapes[i].count += n
 	m.total += n

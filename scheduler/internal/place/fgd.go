@@ -8,14 +8,14 @@ import (
 )
 
 // FGD is fragmentation gradient descent, from Weng et al., "Beware of
-// Fragmentation", USENIX ATC 2023. For one shape of demand, a node's fragment is
+// Fragmentation", USENIX ATC 2023. For one shape of need, a node's fragment is
 // all its free GPU if the shape needs none or does not fit, and otherwise the
 // free parts of cards too small for it. The score is the whole number
 // 100 × sigmoid(d), where d is the fall, in cards, of the fragment averaged over
 // the typical shapes. The rounding is part of the method.
 func FGD(call *pipeline.Call) error {
 	p := call.Candidates[0].(*spot).placer
-	f, d := p.forecast(), p.request.Demand
+	f, need := p.forecast(), p.request.Need
 	if f.typical == nil {
 		f.typical = typicalOf(f.mix)
 	}
@@ -29,7 +29,7 @@ func FGD(call *pipeline.Call) error {
 			node, before = s.node, f.fragment(s.node)
 		}
 		after.FreeCPU, after.Cards = node.FreeCPU, append(after.Cards[:0], node.Cards...)
-		after.Take(d, s.cards)
+		after.Take(need, s.cards)
 		fall := float64(before-f.fragment(&after)) / float64(1000*f.typical.total)
 		report[i] = fall
 		call.Set(i, math.Floor(100/(1+math.Exp(-fall)))/1000)
@@ -47,13 +47,13 @@ func typicalOf(all Mix) *typical {
 	var merged Mix
 	for _, s := range all.shapes {
 		s.Memory = 0
-		merged.Add(s.Demand, s.count)
+		merged.Add(s.Need, s.count)
 	}
 	slices.SortStableFunc(merged.shapes, func(a, b shape) int { return b.count - a.count })
 	var t typical
 	for _, s := range merged.shapes {
 		if 100*t.total < 95*all.total {
-			t.Add(s.Demand, s.count)
+			t.Add(s.Need, s.count)
 			t.cpus = append(t.cpus, s.CPU)
 		}
 	}
@@ -79,7 +79,7 @@ func (t *typical) reachOf(c *Card) reach {
 		byFree, byCount := make([]int32, c.Size+1), make([]int32, most+1)
 		for _, s := range t.shapes {
 			switch {
-			case met == 0 || s.CPU > t.cpus[met-1] || !s.needsGPU() || !s.suits(c):
+			case met == 0 || s.CPU > t.cpus[met-1] || !s.takesGPU() || !s.suits(c):
 			case s.Share > 0:
 				byFree[s.Share] += int32(s.count)
 			default:

@@ -17,7 +17,7 @@ type forecast struct {
 	typical *typical // for FGD
 }
 
-// kind is the cards that any demand treats alike.
+// kind is the cards that any need treats alike.
 type kind struct {
 	Card // its Free is that of them all
 	// scarcity is from -1 to 1, and 0 if they are as sought after as the rest.
@@ -32,7 +32,7 @@ func (p *Placer) forecast() *forecast {
 	switch {
 	case p.Mix == nil || p.Mix.total == 0:
 		*f = forecast{}
-		f.mix.Add(p.request.Demand, 1)
+		f.mix.Add(p.request.Need, 1)
 	case f.from != p.Mix || f.mix.total != p.Mix.total:
 		*f = forecast{mix: *p.Mix, from: p.Mix}
 	}
@@ -98,9 +98,9 @@ func (f *forecast) learnKinds() {
 		}
 	}
 	f.surveyed, f.largest = len(f.kinds), float64(largest)
-	f.cpu = strainOf(f.mix, largest, func(d Demand) int { return d.CPU })
-	f.memory = strainOf(f.mix, largest, func(d Demand) int { return d.Memory })
+	f.cpu = strainOf(f.mix, largest, func(need Need) int { return need.CPU })
+	f.memory = strainOf(f.mix, largest, func(need Need) int { return need.Memory })
 	f.sets, f.markets = setsOf(f.mix, largest), marketsOf(f.mix, f.kinds)
 }
 
-func (d Demand) needsGPU() bool { return d.Cards > 0 || d.Share > 0 }
+func (need Need) takesGPU() bool { return need.Cards > 0 || need.Share > 0 }

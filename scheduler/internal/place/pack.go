@@ -4,11 +4,11 @@ import "github.com/nomad-caravan/caravan/scheduler/pipeline"
 
 // What Pack cares for besides waste, each as a part of the GPU that it concerns.
 const (
-	// setWeight is for keeping whole cards together, for demands that need several.
+	// setWeight is for keeping whole cards together, for replicas that need several.
 	setWeight = 0.2
-	// scarcityWeight is for leaving a kind of card to the demands that need it.
+	// scarcityWeight is for leaving a kind of card to the replicas that need it.
 	scarcityWeight = 0.1
-	// holeWeight is for keeping large gaps large, for demands that the mix lacks.
+	// holeWeight is for keeping large gaps large, for needs that the mix lacks.
 	holeWeight = 0.02
 	// fullnessWeight is for filling one node before starting on another.
 	fullnessWeight = 0.003
@@ -23,7 +23,7 @@ const (
 // so it sees that a gap which fits a request can still leave a useless rest.
 func Pack(call *pipeline.Call) error {
 	p := call.Candidates[0].(*spot).placer
-	f, d := p.forecast(), &p.request.Demand
+	f, need := p.forecast(), &p.request.Need
 	f.survey(p.nodes)
 	report := call.Statistic("waste added", "cards")
 	var node *Node
@@ -36,10 +36,10 @@ func Pack(call *pipeline.Call) error {
 			before = f.waste(&now)
 		}
 		then, price := now, 0.0
-		then.cpu, then.memory = now.cpu-float64(d.CPU), now.memory-float64(d.Memory)
+		then.cpu, then.memory = now.cpu-float64(need.CPU), now.memory-float64(need.Memory)
 		for _, i := range s.cards {
 			card := &node.Cards[i]
-			k, taken := f.kindOf(card), d.takes(card)
+			k, taken := f.kindOf(card), need.takes(card)
 			then.count(k, card.Free, -1)
 			then.count(k, card.Free-taken, 1)
 			// The second part is the fall in the square of what is free.

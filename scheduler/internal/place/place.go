@@ -9,13 +9,10 @@ import (
 	"github.com/nomad-caravan/caravan/scheduler/pipeline"
 )
 
-// Work is the [pipeline.Request.Work] of a placement.
-const Work = "model_load"
-
 // Request is a replica to place.
 type Request struct {
 	ID, Model string
-	Demand    Demand
+	Need      Need
 	Pipeline  *pipeline.Pipeline
 	// Spread keeps the model's replicas apart.
 	Spread bool
@@ -65,7 +62,7 @@ type Placer struct {
 func (p *Placer) Choose(now time.Time, req Request, nodes []Node) (Choice, error) {
 	p.now, p.request, p.nodes, p.choice = now, req, nodes, Choice{Answer: delay.Blocked}
 	p.gather()
-	question := pipeline.Request{ID: req.ID, Model: req.Model, Work: Work, Now: now, Candidates: p.candidates, Clock: p.Clock}
+	question := pipeline.Request{ID: req.ID, Model: req.Model, Work: pipeline.ModelLoad, Now: now, Candidates: p.candidates, Clock: p.Clock}
 	if len(p.weights) > 0 {
 		question.Weights = p.weights
 	}
@@ -132,7 +129,7 @@ func (p *Placer) scan() delay.Result {
 			if found && !hasSpot[i] {
 				place.Resident = p.resident(n, n.Weight, best)
 			}
-			if (!found || place.Resident > 0) && p.request.Demand.couldFit(n) && (!yield(-1, place) || !found) {
+			if (!found || place.Resident > 0) && p.request.Need.couldFit(n) && (!yield(-1, place) || !found) {
 				return
 			}
 		}

@@ -31,10 +31,10 @@ func by(step pipeline.Step, more ...pipeline.Stage) *pipeline.Pipeline {
 	return p
 }
 
-func mixOf(demands ...Demand) *Mix {
+func mixOf(needs ...Need) *Mix {
 	var m Mix
-	for _, d := range demands {
-		m.Add(d, 1)
+	for _, need := range needs {
+		m.Add(need, 1)
 	}
 	return &m
 }
@@ -59,59 +59,59 @@ func want(t *testing.T, p *Placer, req Request, nodes []Node, want string) Choic
 	return c
 }
 
-func TestEachKindOfDemandGetsOnlyWhatSuitsIt(t *testing.T) {
+func TestEachKindOfNeedGetsOnlyWhatSuitsIt(t *testing.T) {
 	nodes := []Node{node("cpu", 0), node("shared", Shared, 24, 8), node("whole", Whole, 0, 24, 24, 24)}
 	nodes[2].Cards[2].Model = "A10"
-	for expect, d := range map[string]Demand{
+	for expect, need := range map[string]Need{
 		"cpu": {CPU: 30000}, "shared 1": {Share: 8}, "shared 0": {Share: 9}, "whole 1 3": {Cards: 2}, "whole 2": {Cards: 1, Models: "A10|T4"},
 		"never": {Cards: 4}, "blocked": {Cards: 3},
 	} {
-		want(t, &Placer{Mix: mixOf(d, Demand{Cards: 1, CPU: 4000}, Demand{Share: 12, CPU: 4000})}, Request{Demand: d}, nodes, expect)
+		want(t, &Placer{Mix: mixOf(need, Need{Cards: 1, CPU: 4000}, Need{Share: 12, CPU: 4000})}, Request{Need: need}, nodes, expect)
 	}
-	want(t, &Placer{}, Request{Demand: Demand{Share: 25}}, nodes, "never")
-	want(t, &Placer{}, Request{Demand: Demand{Memory: 1 << 20}}, nodes, "never")
+	want(t, &Placer{}, Request{Need: Need{Share: 25}}, nodes, "never")
+	want(t, &Placer{}, Request{Need: Need{Memory: 1 << 20}}, nodes, "never")
 	want(t, &Placer{}, Request{}, nodes[:1], "cpu")
 }
 
 func TestSixteenHalvesGoTwoToACardWhateverThePolicy(t *testing.T) {
 	for _, step := range []pipeline.Step{Pack, BestFit, FGD, Emptiest} {
-		nodes, half := []Node{node("a", Shared, 24, 24, 24, 24), node("b", Shared, 24, 24, 24, 24)}, Demand{Share: 12, CPU: 100}
+		nodes, half := []Node{node("a", Shared, 24, 24, 24, 24), node("b", Shared, 24, 24, 24, 24)}, Need{Share: 12, CPU: 100}
 		var p Placer
 		for range 16 {
-			c, _ := p.Choose(start, Request{Demand: half, Pipeline: by(step)}, nodes)
+			c, _ := p.Choose(start, Request{Need: half, Pipeline: by(step)}, nodes)
 			nodes[c.Node].Take(half, c.Cards)
 		}
 		if slices.ContainsFunc(slices.Concat(nodes[0].Cards, nodes[1].Cards), func(c Card) bool { return c.Free != 0 }) {
 			t.Errorf("got %+v", nodes)
 		}
-		want(t, &p, Request{Demand: half, Pipeline: by(step)}, nodes, "blocked")
+		want(t, &p, Request{Need: half, Pipeline: by(step)}, nodes, "blocked")
 	}
 }
 
 func TestPackLeavesWhatTheMixCanUse(t *testing.T) {
-	four, ten := Demand{Share: 4}, Demand{Share: 10}
+	four, ten := Need{Share: 4}, Need{Share: 10}
 	gaps := []Node{node("a", Shared, 10, 14)}
-	want(t, &Placer{Mix: mixOf(four, ten, ten)}, Request{Demand: four}, gaps, "a 1")
-	want(t, &Placer{}, Request{Demand: four, Pipeline: by(BestFit)}, gaps, "a 0")
-	want(t, &Placer{}, Request{Demand: four, Pipeline: by(Emptiest)}, gaps, "a 1")
+	want(t, &Placer{Mix: mixOf(four, ten, ten)}, Request{Need: four}, gaps, "a 1")
+	want(t, &Placer{}, Request{Need: four, Pipeline: by(BestFit)}, gaps, "a 0")
+	want(t, &Placer{}, Request{Need: four, Pipeline: by(Emptiest)}, gaps, "a 1")
 
-	hungry, noGPU := Demand{Cards: 1, CPU: 16000}, Demand{CPU: 16000}
-	want(t, &Placer{Mix: mixOf(hungry, noGPU)}, Request{Demand: noGPU}, []Node{node("a", Whole, 24, 24), node("b", Whole, 24, 0)}, "b")
+	hungry, noGPU := Need{Cards: 1, CPU: 16000}, Need{CPU: 16000}
+	want(t, &Placer{Mix: mixOf(hungry, noGPU)}, Request{Need: noGPU}, []Node{node("a", Whole, 24, 24), node("b", Whole, 24, 0)}, "b")
 
-	one := Demand{Cards: 1}
-	want(t, &Placer{Mix: mixOf(one, Demand{Cards: 2})}, Request{Demand: one}, []Node{node("a", Whole, 24, 24), node("b", Whole, 24, 24, 24)}, "b 0")
+	one := Need{Cards: 1}
+	want(t, &Placer{Mix: mixOf(one, Need{Cards: 2})}, Request{Need: one}, []Node{node("a", Whole, 24, 24), node("b", Whole, 24, 24, 24)}, "b 0")
 
 	models := []Node{node("a", Whole, 24), node("b", Whole, 24)}
 	models[1].Cards[0].Model = "A10"
-	want(t, &Placer{Mix: mixOf(one, Demand{Cards: 1, Models: "L4"})}, Request{Demand: one}, models, "b 0")
+	want(t, &Placer{Mix: mixOf(one, Need{Cards: 1, Models: "L4"})}, Request{Need: one}, models, "b 0")
 }
 
 func TestPackFillsOneCardBeforeItStartsOnAnother(t *testing.T) {
-	for _, others := range [][]Demand{nil, {{Share: 24}}, {{Share: 1}, {Share: 8}, {Cards: 1}}} {
+	for _, others := range [][]Need{nil, {{Share: 24}}, {{Share: 1}, {Share: 8}, {Cards: 1}}} {
 		for _, share := range []int{1, 2, 4, 8, 12} {
-			d := Demand{Share: share, CPU: 100, Memory: 256}
-			p, nodes := &Placer{Mix: mixOf(append(others, d)...)}, []Node{node("a", Shared, 24), node("b", Shared, 24, 24-2*share), node("c", Shared, 24-share)}
-			if c, _ := p.Choose(start, Request{Demand: d, Pipeline: by(Pack)}, nodes); nodes[c.Node].Cards[c.Cards[0]].Free == 24 {
+			need := Need{Share: share, CPU: 100, Memory: 256}
+			p, nodes := &Placer{Mix: mixOf(append(others, need)...)}, []Node{node("a", Shared, 24), node("b", Shared, 24, 24-2*share), node("c", Shared, 24-share)}
+			if c, _ := p.Choose(start, Request{Need: need, Pipeline: by(Pack)}, nodes); nodes[c.Node].Cards[c.Cards[0]].Free == 24 {
 				t.Errorf("a share of %d among %v opened a card: %+v", share, others, p.Explain())
 			}
 		}
@@ -119,7 +119,7 @@ func TestPackFillsOneCardBeforeItStartsOnAnother(t *testing.T) {
 }
 
 func TestSpreadAndAffinityGoBeforePacking(t *testing.T) {
-	nodes, req := []Node{node("a", Shared, 4), node("b", Shared, 24, 24)}, Request{Demand: Demand{Share: 4}}
+	nodes, req := []Node{node("a", Shared, 4), node("b", Shared, 24, 24)}, Request{Need: Need{Share: 4}}
 	nodes[0].Replicas, nodes[0].Cards[0].Replicas = 1, 1
 	want(t, &Placer{}, req, nodes, "a 0")
 	nodes[1].Cards[1].Weight = 0.5
@@ -132,9 +132,9 @@ func TestAReplicaWaitsABoundedWhileForTheNodeThatHoldsItsFiles(t *testing.T) {
 	p := &Placer{Delay: delay.Limits{Attempts: 2, MaxWait: time.Second}}
 	nodes := []Node{node("a", Shared, 4), node("b", Shared, 24)}
 	nodes[1].Holds = true
-	req := Request{Demand: Demand{Share: 4}, Wait: new(delay.Work)}
+	req := Request{Need: Need{Share: 4}, Wait: new(delay.Work)}
 	want(t, p, req, nodes, "b 0")
-	want(t, p, Request{Demand: req.Demand}, nodes, "a 0")
+	want(t, p, Request{Need: req.Need}, nodes, "a 0")
 
 	nodes[1].Cards[0].Free = 0
 	if c := want(t, p, req, nodes, "again"); !c.Wake.Equal(start.Add(time.Second)) || !strings.Contains(p.Explain().Notes[0], "attempt 1 of 2") {
@@ -155,7 +155,7 @@ func TestExplainGivesEveryNodeAScoreOrAReason(t *testing.T) {
 		return nil
 	}}
 	var p Placer
-	want(t, &p, Request{Demand: Demand{Share: 8}, Pipeline: by(BestFit, notF)}, nodes, "e 0")
+	want(t, &p, Request{Need: Need{Share: 8}, Pipeline: by(BestFit, notF)}, nodes, "e 0")
 	var got []string
 	for _, c := range p.Explain().Candidates {
 		line := fmt.Append(nil, c.Node, c.Cards, c.Chosen, " ", c.RemovedBy, ": ", c.Reason)
@@ -202,7 +202,7 @@ func TestACardsFiguresGoStaleAndCountWhatIsPromised(t *testing.T) {
 // naiveFragment follows the paper's words.
 func naiveFragment(n *Node, typical Mix) (sum int) {
 	for _, s := range typical.shapes {
-		fits := s.needsGPU() && n.FreeCPU >= s.CPU && s.mostCards(n, true) >= s.cardsNeeded()
+		fits := s.takesGPU() && n.FreeCPU >= s.CPU && s.mostCards(n, true) >= s.cardsNeeded()
 		for _, c := range n.Cards {
 			if !fits || c.Free < s.takes(&c) {
 				sum += s.count * (1000 * c.Free / c.Size)
@@ -217,9 +217,9 @@ func TestFGDsTablesAgreeWithItsDefinition(t *testing.T) {
 	for range 200 {
 		var mix Mix
 		for range 1 + random.IntN(12) {
-			d := []Demand{{}, {Share: 1 + random.IntN(23)}, {Cards: 1 + random.IntN(4)}}[random.IntN(3)]
-			d.CPU, d.Models = 1000*random.IntN(8), []string{"", "", "L4", "T4"}[random.IntN(4)]
-			mix.Add(d, 1+random.IntN(50))
+			need := []Need{{}, {Share: 1 + random.IntN(23)}, {Cards: 1 + random.IntN(4)}}[random.IntN(3)]
+			need.CPU, need.Models = 1000*random.IntN(8), []string{"", "", "L4", "T4"}[random.IntN(4)]
+			mix.Add(need, 1+random.IntN(50))
 		}
 		n := node("a", Whole|Shared, 24, random.IntN(25), 24*random.IntN(2), random.IntN(25))
 		n.FreeCPU = 1000 * random.IntN(9)

@@ -28,7 +28,7 @@ func prospectsOf(mix Mix, c *Card) []prospect {
 	type class struct{ count, cpu, memory float64 }
 	classes := map[int]class{}
 	for _, s := range mix.shapes {
-		if s.needsGPU() && s.suits(c) {
+		if s.takesGPU() && s.suits(c) {
 			k, n, cards := classes[s.takes(c)], float64(s.count), float64(s.count*s.cardsNeeded())
 			classes[s.takes(c)] = class{k.count + cards, k.cpu + n*float64(s.CPU), k.memory + n*float64(s.Memory)}
 		}
@@ -66,20 +66,20 @@ const strainSteps, strainRange = 64, 8
 // would need, and is the mean over filling the node with each shape alone.
 type strain [strainSteps*strainRange + 1]float64
 
-func strainOf(mix Mix, cardSize int, resource func(Demand) int) *strain {
+func strainOf(mix Mix, cardSize int, resource func(Need) int) *strain {
 	var gpu, need float64
 	for _, s := range mix.shapes {
-		if s.needsGPU() {
-			gpu, need = gpu+s.amount(cardSize), need+float64(s.count*resource(s.Demand))
+		if s.takesGPU() {
+			gpu, need = gpu+s.amount(cardSize), need+float64(s.count*resource(s.Need))
 		}
 	}
 	var table strain
 	for _, s := range mix.shapes {
-		if !s.needsGPU() || resource(s.Demand) == 0 {
+		if !s.takesGPU() || resource(s.Need) == 0 {
 			continue
 		}
 		part := s.amount(cardSize) / gpu
-		appetite := float64(s.count*resource(s.Demand)) / need / part
+		appetite := float64(s.count*resource(s.Need)) / need / part
 		for i := range table {
 			table[i] += part * max(0, 1-float64(i)/strainSteps/appetite)
 		}
@@ -130,7 +130,7 @@ type market struct {
 func marketsOf(mix Mix, all []*kind) (markets []market) {
 	total := 0.0
 	for _, s := range mix.shapes {
-		kinds := slices.DeleteFunc(slices.Clone(all), func(k *kind) bool { return !s.needsGPU() || !s.suits(&k.Card) })
+		kinds := slices.DeleteFunc(slices.Clone(all), func(k *kind) bool { return !s.takesGPU() || !s.suits(&k.Card) })
 		if len(kinds) == 0 {
 			continue
 		}

@@ -74,7 +74,7 @@ func (p *Placer) Explain() Record {
 		if n := &p.nodes[i]; !hasSpot[i] {
 			c := Candidate{NodeID: n.ID, Node: n.Name, Holds: n.Holds, RemovedBy: "eligible", Reason: n.Excluded}
 			if n.Excluded == "" {
-				c.RemovedBy, c.Reason = "fits", p.request.Demand.misfit(n)
+				c.RemovedBy, c.Reason = "fits", p.request.Need.misfit(n)
 			}
 			r.Candidates = append(r.Candidates, c)
 		}
@@ -111,33 +111,33 @@ func (p *Placer) describe(i int) Candidate {
 }
 
 // misfit says why a node has no spot. What waiting would not cure comes first.
-func (d Demand) misfit(n *Node) string {
+func (need Need) misfit(n *Node) string {
 	switch {
-	case d.mostCards(n, false) < d.cardsNeeded():
-		return d.unsuitable(n)
-	case n.FreeCPU < d.CPU:
-		return fmt.Sprintf("needs %d of CPU, and %d of %d is free", d.CPU, n.FreeCPU, n.CPU)
-	case n.FreeMemory < d.Memory:
-		return fmt.Sprintf("needs %d MiB of memory, and %d of %d is free", d.Memory, n.FreeMemory, n.Memory)
-	case d.Cards > 0:
-		return fmt.Sprintf("whole cards: needs %d, has %d free", d.Cards, d.mostCards(n, true))
+	case need.mostCards(n, false) < need.cardsNeeded():
+		return need.unsuitable(n)
+	case n.FreeCPU < need.CPU:
+		return fmt.Sprintf("needs %d of CPU, and %d of %d is free", need.CPU, n.FreeCPU, n.CPU)
+	case n.FreeMemory < need.Memory:
+		return fmt.Sprintf("needs %d MiB of memory, and %d of %d is free", need.Memory, n.FreeMemory, n.Memory)
+	case need.Cards > 0:
+		return fmt.Sprintf("whole cards: needs %d, has %d free", need.Cards, need.mostCards(n, true))
 	}
 	most := 0
 	for i := range n.Cards {
-		if d.suits(&n.Cards[i]) {
+		if need.suits(&n.Cards[i]) {
 			most = max(most, n.Cards[i].Free)
 		}
 	}
-	return fmt.Sprintf("needs %d GiB on one card, and the most free is %d", d.Share, most)
+	return fmt.Sprintf("needs %d GiB on one card, and the most free is %d", need.Share, most)
 }
 
-func (d Demand) unsuitable(n *Node) string {
-	why := fmt.Sprintf("whole cards: needs %d, has %d that would do", d.Cards, d.mostCards(n, false))
-	if d.Share > 0 {
-		why = fmt.Sprintf("has no shared card of %d GiB or more that would do", d.Share)
+func (need Need) unsuitable(n *Node) string {
+	why := fmt.Sprintf("whole cards: needs %d, has %d that would do", need.Cards, need.mostCards(n, false))
+	if need.Share > 0 {
+		why = fmt.Sprintf("has no shared card of %d GiB or more that would do", need.Share)
 	}
-	if d.Models != "" {
-		why += ", of model " + d.Models
+	if need.Models != "" {
+		why += ", of model " + need.Models
 	}
 	for _, c := range n.Cards {
 		if c.Excluded != "" {

@@ -60,37 +60,37 @@ func (s *spot) weight() float64 {
 	return s.node.Weight
 }
 
-// suits reports whether the card could ever serve the demand.
-func (d Demand) suits(c *Card) bool {
-	if d.Share > 0 {
-		return c.Offer&Shared != 0 && c.Size >= d.Share && c.Excluded == "" && d.allows(c.Model)
+// suits reports whether the card could ever serve the need.
+func (need Need) suits(c *Card) bool {
+	if need.Share > 0 {
+		return c.Offer&Shared != 0 && c.Size >= need.Share && c.Excluded == "" && need.allows(c.Model)
 	}
-	return c.Offer&Whole != 0 && c.Excluded == "" && d.allows(c.Model)
+	return c.Offer&Whole != 0 && c.Excluded == "" && need.allows(c.Model)
 }
 
 // addSpots adds each way for the request to fit on a node now.
 func (p *Placer) addSpots(n *Node, index int) {
-	d := &p.request.Demand
-	if n.Excluded != "" || n.FreeCPU < d.CPU || n.FreeMemory < d.Memory {
+	need := &p.request.Need
+	if n.Excluded != "" || n.FreeCPU < need.CPU || n.FreeMemory < need.Memory {
 		return
 	}
-	if d.Cards == 0 && d.Share == 0 {
+	if need.Cards == 0 && need.Share == 0 {
 		p.spots = append(p.spots, spot{placer: p, node: n, index: index})
 		return
 	}
 	first := len(p.spots)
 	for i := range n.Cards {
-		if c := &n.Cards[i]; c.Free < d.takes(c) || p.hasTwin(first, c) || !d.suits(c) {
+		if c := &n.Cards[i]; c.Free < need.takes(c) || p.hasTwin(first, c) || !need.suits(c) {
 			continue
 		}
 		start := len(p.cards)
 		p.cards = append(p.cards, i)
-		for j := i + 1; j < len(n.Cards) && len(p.cards)-start < d.Cards; j++ {
-			if c := &n.Cards[j]; c.Free == c.Size && c.Model == n.Cards[i].Model && d.suits(c) {
+		for j := i + 1; j < len(n.Cards) && len(p.cards)-start < need.Cards; j++ {
+			if c := &n.Cards[j]; c.Free == c.Size && c.Model == n.Cards[i].Model && need.suits(c) {
 				p.cards = append(p.cards, j)
 			}
 		}
-		if len(p.cards)-start >= d.Cards {
+		if len(p.cards)-start >= need.Cards {
 			p.spots = append(p.spots, spot{placer: p, node: n, index: index, cards: p.cards[start:]})
 		}
 	}
@@ -109,19 +109,19 @@ func (p *Placer) hasTwin(first int, c *Card) bool {
 	return false
 }
 
-// couldFit reports whether the node would take the demand if it were empty.
-func (d Demand) couldFit(n *Node) bool {
-	return n.Excluded == "" && n.CPU >= d.CPU && n.Memory >= d.Memory && d.mostCards(n, false) >= d.cardsNeeded()
+// couldFit reports whether the node would take the need if it were empty.
+func (need Need) couldFit(n *Node) bool {
+	return n.Excluded == "" && n.CPU >= need.CPU && n.Memory >= need.Memory && need.mostCards(n, false) >= need.cardsNeeded()
 }
 
-func (d Demand) cardsNeeded() int { return max(d.Cards, min(d.Share, 1)) }
+func (need Need) cardsNeeded() int { return max(need.Cards, min(need.Share, 1)) }
 
 // mostCards counts the suitable cards of the model that has most.
-func (d Demand) mostCards(n *Node, mustBeFree bool) (most int) {
+func (need Need) mostCards(n *Node, mustBeFree bool) (most int) {
 	for i := range n.Cards {
 		count := 0
 		for j := i; j < len(n.Cards); j++ {
-			if c := &n.Cards[j]; c.Model == n.Cards[i].Model && d.suits(c) && (!mustBeFree || c.Free >= d.takes(c)) {
+			if c := &n.Cards[j]; c.Model == n.Cards[i].Model && need.suits(c) && (!mustBeFree || c.Free >= need.takes(c)) {
 				count++
 			}
 		}

@@ -17,10 +17,10 @@ func BestFit(call *pipeline.Call) error {
 	report := call.Statistic("left", "cards")
 	for i, c := range call.Candidates {
 		s := c.(*spot)
-		d := &s.placer.request.Demand
+		need := &s.placer.request.Need
 		left := s.node.freeCards() - s.taken()
 		report[i] = left
-		call.Set(i, math.Floor(100*(1-float64(s.node.FreeCPU-d.CPU)/cpuScale-left/cardScale)+1e-9)/1000)
+		call.Set(i, math.Floor(100*(1-float64(s.node.FreeCPU-need.CPU)/cpuScale-left/cardScale)+1e-9)/1000)
 	}
 	preferFullestCard(call)
 	return nil
@@ -92,7 +92,7 @@ func (n *Node) freeCards() (free float64) {
 
 // taken is how many cards, or what part of one, the replica would use.
 func (s *spot) taken() float64 {
-	if share := s.placer.request.Demand.Share; share > 0 {
+	if share := s.placer.request.Need.Share; share > 0 {
 		return s.node.Cards[s.cards[0]].part(share)
 	}
 	return float64(len(s.cards))

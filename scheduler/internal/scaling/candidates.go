@@ -12,15 +12,15 @@ import (
 	"github.com/nomad-caravan/caravan/scheduler/internal/template"
 )
 
-func demandOf(ask template.Ask) place.Demand {
-	return place.Demand{CPU: ask.CPU, Memory: ask.MemoryMB, Cards: ask.Cards, Share: ask.ShareGiB}
+func needOf(ask template.Ask) place.Need {
+	return place.Need{CPU: ask.CPU, Memory: ask.MemoryMB, Cards: ask.Cards, Share: ask.ShareGiB}
 }
 
 // mix is the replicas to keep room for: as many of each template as it may come to have.
 func (p *Planner) mix() *place.Mix {
 	var mix place.Mix
 	for _, t := range p.world.Templates {
-		if d := demandOf(t.Ask); t.Err == nil {
+		if d := needOf(t.Ask); t.Err == nil {
 			d.Models = p.ledger.models(t)
 			mix.Add(d, t.Max)
 		}

@@ -124,7 +124,7 @@ func (f *fleet) choose(id string, replaced *member) (pin template.Pin, record pl
 	if placer.Mix == nil {
 		placer.Mix = p.mix()
 	}
-	request := place.Request{ID: id, Model: f.Model, Demand: demandOf(t.Ask), Pipeline: f.pipeline, Spread: t.Spreads()}
+	request := place.Request{ID: id, Model: f.Model, Need: needOf(t.Ask), Pipeline: f.pipeline, Spread: t.Spreads()}
 	if f.Delay {
 		request.Wait, s.wait.Data = &s.wait, f.loaded.Bytes
 	}

@@ -23,7 +23,7 @@ var noSteps, _ = pipeline.New("fits")
 
 func fit(now time.Time, t *template.Template, nodes []place.Node) (delay.Answer, *place.Placer) {
 	var placer place.Placer
-	choice, _ := placer.Choose(now, place.Request{Demand: demandOf(t.Ask), Pipeline: noSteps}, nodes) // Only steps can fail.
+	choice, _ := placer.Choose(now, place.Request{Need: needOf(t.Ask), Pipeline: noSteps}, nodes) // Only steps can fail.
 	return choice.Answer, &placer
 }
 

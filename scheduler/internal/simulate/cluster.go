@@ -87,7 +87,7 @@ func (c cluster) cards() (count int) {
 	return count
 }
 
-func readPods(path string, inGiB bool) ([]place.Demand, error) {
+func readPods(path string, inGiB bool) ([]place.Need, error) {
 	text, err := readText(path)
 	if err != nil {
 		return nil, err
@@ -96,24 +96,24 @@ func readPods(path string, inGiB bool) ([]place.Demand, error) {
 	if inGiB {
 		share = "gpu_gib"
 	}
-	var pods []place.Demand
+	var pods []place.Need
 	err = readTable(path, text, []string{"cpu_milli", "memory_mib", "num_gpu", share}, func(r *row) {
-		d := place.Demand{CPU: r.number("cpu_milli", maxNumber), Memory: r.number("memory_mib", maxNumber), Cards: r.number("num_gpu", maxCardsPerNode)}
+		need := place.Need{CPU: r.number("cpu_milli", maxNumber), Memory: r.number("memory_mib", maxNumber), Cards: r.number("num_gpu", maxCardsPerNode)}
 		if r.has("name") && r.text("name") == "" {
 			r.fail("name: got nothing, want the pod's name")
 		}
-		if d.Share = readShare(r, d.Cards, inGiB); d.Share > 0 {
-			d.Cards = 0
+		if need.Share = readShare(r, need.Cards, inGiB); need.Share > 0 {
+			need.Cards = 0
 		}
 		models := strings.Split(strings.ToUpper(r.text("gpu_spec")), "|")
 		for i := range models {
 			models[i] = strings.TrimSpace(models[i])
 		}
 		slices.Sort(models)
-		d.Models = strings.Trim(strings.Join(slices.Compact(models), "|"), "|")
-		pods = append(pods, d)
+		need.Models = strings.Trim(strings.Join(slices.Compact(models), "|"), "|")
+		pods = append(pods, need)
 	})
-	if err == nil && !slices.ContainsFunc(pods, func(d place.Demand) bool { return d.Cards+d.Share > 0 }) {
+	if err == nil && !slices.ContainsFunc(pods, func(need place.Need) bool { return need.Cards+need.Share > 0 }) {
 		err = fmt.Errorf("%s: no pod asks for a GPU", path)
 	}
 	return pods, err

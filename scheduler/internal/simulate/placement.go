@@ -46,7 +46,7 @@ type experiment struct {
 
 // fill runs the experiment of Weng et al.: pods arrive in random order and never
 // leave, and one that fits nowhere is dropped. The policy is told the list's mix.
-func (e experiment) fill(ctx context.Context, c cluster, list []place.Demand) (placed, error) {
+func (e experiment) fill(ctx context.Context, c cluster, list []place.Need) (placed, error) {
 	random := rand.New(rand.NewPCG(e.seed, 0))
 	nodes := c.shuffled(random)
 	pods, asked, err := c.arrivals(list, e.demand, random)
@@ -62,12 +62,12 @@ func (e experiment) fill(ctx context.Context, c cluster, list []place.Demand) (p
 		nextTwin = hideTwins(nodes)
 	}
 	// Nothing leaves, so what has found no room never will.
-	full := map[place.Demand]bool{}
+	full := map[place.Need]bool{}
 	for _, pod := range pods {
 		if full[pod] {
 			continue
 		}
-		choice, err := placer.Choose(time.Time{}, place.Request{Demand: pod, Pipeline: e.pipeline}, nodes)
+		choice, err := placer.Choose(time.Time{}, place.Request{Need: pod, Pipeline: e.pipeline}, nodes)
 		if err != nil || ctx.Err() != nil {
 			return placed{}, cmp.Or(err, ctx.Err())
 		}
@@ -109,7 +109,7 @@ func hideTwins(nodes []place.Node) map[int]int {
 	return next
 }
 
-func mixOf(pods []place.Demand) *place.Mix {
+func mixOf(pods []place.Need) *place.Mix {
 	var mix place.Mix
 	for _, pod := range pods {
 		mix.Add(pod, 1)
@@ -128,9 +128,9 @@ func (c cluster) shuffled(random *rand.Rand) []place.Node {
 
 // arrivals shuffles the list, and draws more from it or drops some, until it asks
 // for as much as it can without passing that multiple of the capacity.
-func (c cluster) arrivals(list []place.Demand, demand float64, random *rand.Rand) (pods []place.Demand, asked float64, err error) {
+func (c cluster) arrivals(list []place.Need, demand float64, random *rand.Rand) (pods []place.Need, asked float64, err error) {
 	meanCard := float64(c.capacity()) / float64(c.cards())
-	asks := func(d place.Demand) float64 { return float64(d.Share) + float64(d.Cards)*meanCard }
+	asks := func(need place.Need) float64 { return float64(need.Share) + float64(need.Cards)*meanCard }
 	pods = slices.Clone(list)
 	random.Shuffle(len(pods), func(i, j int) { pods[i], pods[j] = pods[j], pods[i] })
 	for _, pod := range pods {

@@ -17,7 +17,7 @@ import (
 	"github.com/nomad-caravan/caravan/scheduler/internal/policy"
 )
 
-func openB(tb testing.TB, list string) (cluster, []place.Demand) {
+func openB(tb testing.TB, list string) (cluster, []place.Need) {
 	tb.Helper()
 	c, err := readCluster(testenv.Data(tb, "traces/openb/openb_node_list_gpu_node.csv"))
 	if err != nil {
@@ -32,7 +32,7 @@ func openB(tb testing.TB, list string) (cluster, []place.Demand) {
 
 // mean is the percentage allocated at a demand of 130%, over the seeds 42 to 51. A
 // short run gives a large cluster two, as it is slow to fill and varies little.
-func mean(t *testing.T, c cluster, pods []place.Demand, name string) (percent float64) {
+func mean(t *testing.T, c cluster, pods []place.Need, name string) (percent float64) {
 	t.Helper()
 	seeds := uint64(10)
 	if testing.Short() && len(c.nodes) > 1000 {
@@ -80,12 +80,12 @@ func TestPublishedFGDIsBeatenOnEveryList(t *testing.T) {
 
 func TestPublishedListsAreNotAllThatTheDefaultIsGoodAt(t *testing.T) {
 	t.Parallel()
-	for name, change := range map[string]func(d *place.Demand, random *rand.Rand){
-		"other shares":  func(d *place.Demand, _ *rand.Rand) { d.Share = d.Share * 7 % 950 },
-		"random shares": func(d *place.Demand, r *rand.Rand) { d.Share = min(d.Share, 1) * 50 * (1 + r.IntN(19)) },
-		"more CPU":      func(d *place.Demand, _ *rand.Rand) { d.CPU += d.CPU / 4 },
-		"more memory":   func(d *place.Demand, _ *rand.Rand) { d.Memory += d.Memory / 2 },
-		"more cards":    func(d *place.Demand, r *rand.Rand) { d.Cards *= 1 + r.IntN(3) },
+	for name, change := range map[string]func(need *place.Need, random *rand.Rand){
+		"other shares":  func(need *place.Need, _ *rand.Rand) { need.Share = need.Share * 7 % 950 },
+		"random shares": func(need *place.Need, r *rand.Rand) { need.Share = min(need.Share, 1) * 50 * (1 + r.IntN(19)) },
+		"more CPU":      func(need *place.Need, _ *rand.Rand) { need.CPU += need.CPU / 4 },
+		"more memory":   func(need *place.Need, _ *rand.Rand) { need.Memory += need.Memory / 2 },
+		"more cards":    func(need *place.Need, r *rand.Rand) { need.Cards *= 1 + r.IntN(3) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -113,7 +113,7 @@ func BenchmarkPlacement(b *testing.B) {
 			for b.Loop() {
 				nodes, placer := c.shuffled(random), place.Placer{Mix: mixOf(list)}
 				for _, pod := range pods {
-					req := place.Request{Demand: pod, Pipeline: policy.Builtin().Placement[name]}
+					req := place.Request{Need: pod, Pipeline: policy.Builtin().Placement[name]}
 					if choice, _ := placer.Choose(time.Time{}, req, nodes); choice.Answer == delay.Take {
 						nodes[choice.Node].Take(pod, choice.Cards)
 					}
