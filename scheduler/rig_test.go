@@ -90,9 +90,11 @@ func (n *fakeNomad) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		_ = json.NewEncoder(w).Encode(reply)
 		return
 	}
-	reply := []any{}
+	reply, named := []any{}, map[[2]string]bool{}
 	for _, s := range n.services {
-		if r.URL.Path == "/v1/services" {
+		// Nomad names a service once, however many register it.
+		if name := [2]string{s.Namespace, s.ServiceName}; r.URL.Path == "/v1/services" && !named[name] {
+			named[name] = true
 			stub := &nomad.ServiceRegistrationStub{ServiceName: s.ServiceName, Tags: s.Tags}
 			reply = append(reply, nomad.ServiceRegistrationListStub{Namespace: s.Namespace, Services: []*nomad.ServiceRegistrationStub{stub}})
 		} else if r.URL.Path == "/v1/service/"+s.ServiceName && r.FormValue("namespace") == s.Namespace {
