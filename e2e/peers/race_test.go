@@ -54,7 +54,9 @@ func (m measure) inverse(s *server, lasts time.Duration) (float64, error) {
 func best[S any](b *testing.B, m measure, start func(S) *server, settings ...S) *server {
 	b.Helper()
 	figures := make([]float64, len(settings))
-	for i := 0; i < len(settings) && len(settings) > 1; i++ {
+	// Each has two heats, some way apart, since a slow spell of the host's can outlast one.
+	for heat := 0; heat < 2*len(settings) && len(settings) > 1; heat++ {
+		i := heat % len(settings)
 		s := start(settings[i])
 		for range 3 {
 			figures[i] = max(figures[i], m.of(b, s))

@@ -49,7 +49,7 @@ func inferPath(model string) string { return "/v2/models/" + model + "/infer" }
 
 var (
 	echoModel = tensorModel{input: "x", output: "y", width: 16, outWidth: 16}
-	batched   = []batching{{32, 1, 1}, {64, 1, 1}, {32, 0, 1}, {32, 1, cores}, {16, 1, cores}}
+	batched   = []batching{{32, 1, 1}, {64, 1, 1}, {16, 1, 1}, {32, 0, 1}, {32, 1, cores}, {16, 1, cores}, {16, 0, cores}}
 )
 
 func echoQuestion(n int) question {
