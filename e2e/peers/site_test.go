@@ -35,6 +35,8 @@ type site struct {
 	*testing.B
 	cluster   *cluster.Cluster
 	scheduler *cluster.Scheduler
+	// ports go round among the peers, since their heats need more than a cluster has.
+	ports chan int
 }
 
 func newSite(b *testing.B) site {
@@ -43,7 +45,11 @@ func newSite(b *testing.B) site {
 		AgentHCL: fmt.Sprintf("client { cpu_total_compute = %d }", cores*coreMHz),
 		Env:      []string{"LD_LIBRARY_PATH=" + filepath.Dir(cluster.Library(b, "libonnxruntime.so"))},
 	})
-	return site{b, c, c.StartScheduler(b)}
+	ports := make(chan int, 20)
+	for range cap(ports) {
+		ports <- c.FreePort(b)
+	}
+	return site{b, c, c.StartScheduler(b), ports}
 }
 
 func cpu(cores int) string { return fmt.Sprint("cpu=", cores*coreMHz) }
@@ -57,7 +63,7 @@ func (s site) caravan(job *cluster.Job, path, settings string) *server {
 // peer starts a program, whose arguments have PORT for its own, and waits until it listens.
 func (s site) peer(name, settings, path string, cmd *exec.Cmd) *server {
 	s.Helper()
-	port := s.cluster.FreePort(s)
+	port := <-s.ports
 	for i, arg := range cmd.Args {
 		cmd.Args[i] = strings.ReplaceAll(arg, "PORT", strconv.Itoa(port))
 	}
@@ -66,6 +72,7 @@ func (s site) peer(name, settings, path string, cmd *exec.Cmd) *server {
 	stop := sync.OnceFunc(func() {
 		_ = syscall.Kill(-p.PID(), syscall.SIGKILL) // It may have ended by itself.
 		<-p.Exited()
+		s.ports <- port
 	})
 	s.Cleanup(stop)
 	must(s, p.Await(s.Context(), func() error {
