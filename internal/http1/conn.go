@@ -31,7 +31,7 @@ type conn struct {
 }
 
 func newConn(s *Server, stream net.Conn) *conn {
-	c := &conn{server: s, socket: &socket{Conn: stream}}
+	c := &conn{server: s, socket: newSocket(stream)}
 	c.reader = bufio.NewReader(c.socket)
 	c.response = response{conn: c, writer: bufio.NewWriter(c.socket), header: http.Header{}}
 	ctx, cancel := context.WithCancel(context.Background())

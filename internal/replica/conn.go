@@ -6,6 +6,7 @@ import (
 	"context"
 	"crypto/tls"
 	"fmt"
+	"io"
 	"net"
 	"net/http"
 	"sync"
@@ -13,6 +14,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/nomad-caravan/caravan/internal/rawtcp"
 )
 
 const (
@@ -46,7 +49,7 @@ type Conn struct {
 	// records is nil without TLS. It saves each part of a frame a record and a system call of its own.
 	records *bufio.Writer
 	// raw is nil with TLS.
-	raw syscall.RawConn
+	raw *rawtcp.Stream
 
 	mu      sync.Mutex
 	outbox  frames
@@ -56,15 +59,17 @@ type Conn struct {
 }
 
 func newConn(socket net.Conn, buffered *bufio.Reader) *Conn {
-	c := &Conn{socket: socket, reader: bufio.NewReaderSize(buffered, readBufferBytes)}
+	c, source := &Conn{socket: socket}, io.Reader(buffered)
 	if either, ok := socket.(*eitherSocket); ok {
 		c.socket = either.stream()
 	}
 	if encrypted, ok := c.socket.(*tls.Conn); ok {
 		c.socket, c.records = encrypted.NetConn(), bufio.NewWriter(encrypted)
 	} else if tcp, ok := c.socket.(*net.TCPConn); ok {
-		c.raw, _ = tcp.SyscallConn() // Without it, every write takes the longer way.
+		c.raw = rawtcp.New(tcp)
+		source = io.MultiReader(io.LimitReader(buffered, int64(buffered.Buffered())), c.raw)
 	}
+	c.reader = bufio.NewReaderSize(source, readBufferBytes)
 	return c
 }
 
@@ -186,10 +191,9 @@ func (c *Conn) writeAtOnceLocked() {
 		}
 		small = append(small, part...)
 	}
-	written := 0
-	_ = c.raw.Control(func(fd uintptr) { written, _ = unix.Write(int(fd), small) }) // The goroutine meets any error again.
+	written := c.raw.Offer(small)
 	if c.outbox.reset(); written < len(small) {
-		c.outbox.parts = append(c.outbox.parts, bytes.Clone(small[max(written, 0):]))
+		c.outbox.parts = append(c.outbox.parts, bytes.Clone(small[written:]))
 	}
 }
 

@@ -1,7 +1,6 @@
 package ring
 
 import (
-	"sync/atomic"
 	"time"
 	"unsafe"
 
@@ -25,7 +24,8 @@ func Futex(spin time.Duration) Await {
 		waiting.Store(1)
 		defer waiting.Store(0)
 		for seen := receipt.Load(); !s.answers(seen); seen = receipt.Load() {
-			futex(receipt, futexWait, seen)
+			// It fails only when interrupted or when the word has changed.
+			_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(receipt)), futexWait, uintptr(seen), 0, 0, 0)
 		}
 		return nil
 	}
@@ -34,12 +34,7 @@ func Futex(spin time.Duration) Await {
 func (l *lane) wake() {
 	if l.parked.Load() != 0 {
 		l.wakes.Add(1)
-		futex(&l.wakes, futexWake, 1)
+		// It cannot block, so the runtime need not wake its monitor thread.
+		_, _, _ = unix.RawSyscall(unix.SYS_FUTEX, uintptr(unsafe.Pointer(&l.wakes)), futexWake, 1)
 	}
-}
-
-// futex fails only when interrupted or when the word has changed, and its
-// callers look at the word again either way.
-func futex(word *atomic.Uint32, op uintptr, value uint32) {
-	_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(word)), op, uintptr(value), 0, 0, 0)
 }
