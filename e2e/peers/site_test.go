@@ -63,6 +63,9 @@ func (s site) caravan(job *cluster.Job, path, settings string) *server {
 // peer starts a program, whose arguments have PORT for its own, and waits until it listens.
 func (s site) peer(name, settings, path string, cmd *exec.Cmd) *server {
 	s.Helper()
+	if len(s.ports) == 0 {
+		s.Fatalf("%d peers are running already", cap(s.ports))
+	}
 	port := <-s.ports
 	for i, arg := range cmd.Args {
 		cmd.Args[i] = strings.ReplaceAll(arg, "PORT", strconv.Itoa(port))

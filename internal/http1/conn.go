@@ -10,6 +10,8 @@ import (
 	"runtime/debug"
 	"sync/atomic"
 	"time"
+
+	"github.com/nomad-caravan/caravan/internal/rawtcp"
 )
 
 const (
@@ -131,9 +133,9 @@ func (c *conn) close() {
 
 // body is a request's, of a known length.
 type body struct {
-	reader *bufio.Reader
-	left   int64
-	failed bool
+	reader       *bufio.Reader
+	length, left int64
+	failed       bool
 }
 
 func (b *body) Read(p []byte) (int, error) {
@@ -142,6 +144,7 @@ func (b *body) Read(p []byte) (int, error) {
 	}
 	n, err := b.reader.Read(p[:min(int64(len(p)), b.left)])
 	if b.left -= int64(n); b.left == 0 {
+		rawtcp.Rouse(b.length)
 		return n, io.EOF
 	}
 	if b.failed = err != nil; err == io.EOF {

@@ -7,6 +7,9 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
+	"os/exec"
+	"runtime"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -43,8 +46,11 @@ func TestWhatIsOfferedAndThenWrittenArrivesWhole(t *testing.T) {
 	near, far := connect(t)
 	stream, want := rawtcp.New(near), tooMuch()
 	rest := want
-	for n := stream.Offer(rest); n > 0; n = stream.Offer(rest) {
-		rest = rest[n:]
+	for n := -1; n != 0; rest = rest[n:] {
+		var err error
+		if n, err = stream.Offer(rest); err != nil {
+			t.Fatal(err)
+		}
 	}
 	if len(rest) == 0 || len(rest) == len(want) {
 		t.Fatalf("the offers left %d of %d bytes, want a part", len(rest), len(want))
@@ -83,13 +89,43 @@ func TestACallEndsWithItsConnection(t *testing.T) {
 	}
 }
 
+func TestWorkOnALargeMessageIsPreempted(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	near, far := connect(t)
+	// A writer in this process would wake the monitor itself.
+	file, err := far.File()
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer file.Close()
+	writer := exec.Command("sh", "-c", "sleep 0.2; echo")
+	writer.Stdout = file
+	if err := writer.Start(); err != nil {
+		t.Fatal(err)
+	}
+	defer writer.Wait() //nolint:errcheck // What it wrote is read below.
+	if _, err := rawtcp.New(near).Read(make([]byte, 1)); err != nil {
+		t.Fatal(err)
+	}
+
+	rawtcp.Rouse(1 << 20)
+	var otherRan atomic.Bool
+	go otherRan.Store(true)
+	for start := time.Now(); !otherRan.Load(); {
+		if time.Since(start) > 20*time.Second {
+			t.Fatal("the work kept the only processor")
+		}
+	}
+}
+
 func TestACallAllocatesNothing(t *testing.T) {
 	near, far := connect(t)
-	from, to, data := rawtcp.New(near), rawtcp.New(far), make([]byte, 1)
+	from, to, data := rawtcp.New(near), rawtcp.New(far), make([]byte, 2)
 	allocations := testing.AllocsPerRun(100, func() {
-		_, writeErr := from.Write(data)
-		if _, err := to.Read(data); err != nil || writeErr != nil {
-			t.Fatal(writeErr, err)
+		_, writeErr := from.Write(data[:1])
+		_, offerErr := from.Offer(data[1:])
+		if _, err := io.ReadFull(to, data); err != nil || writeErr != nil || offerErr != nil {
+			t.Fatal(writeErr, offerErr, err)
 		}
 	})
 	if allocations > 0 {

@@ -191,8 +191,10 @@ func (c *Conn) writeAtOnceLocked() {
 		}
 		small = append(small, part...)
 	}
-	written := c.raw.Offer(small)
-	if c.outbox.reset(); written < len(small) {
+	written, err := c.raw.Offer(small)
+	if c.outbox.reset(); err != nil {
+		c.failLocked(err)
+	} else if written < len(small) {
 		c.outbox.parts = append(c.outbox.parts, bytes.Clone(small[written:]))
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/nomad-caravan/caravan/internal/pool"
+	"github.com/nomad-caravan/caravan/internal/rawtcp"
 	"github.com/nomad-caravan/caravan/internal/tensor"
 )
 
@@ -132,6 +133,7 @@ func readFrame(r io.Reader) (Message, error) {
 	if _, err := io.ReadFull(r, body); err != nil {
 		return nil, err
 	}
+	rawtcp.Rouse(int64(length))
 	m, err := decode(k, body, buffer)
 	if err != nil {
 		return nil, fmt.Errorf("frame of kind %d: %w", k, err)

@@ -1,7 +1,10 @@
 package replica
 
 import (
+	"bufio"
+	"bytes"
 	"fmt"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"strings"
@@ -142,4 +145,23 @@ func TestASchedulerThatIgnoresARecallIsCutOff(t *testing.T) {
 	if err := s.Wait(t.Context()); err != nil {
 		t.Error(err)
 	}
+}
+
+func TestAFrameThatArrivesWithTheUpgradeIsNotLost(t *testing.T) {
+	_, addr := listen(t)
+	socket, err := net.Dial("tcp", addr)
+	if err != nil {
+		t.Fatal(err)
+	}
+	c := newConn(socket, bufio.NewReader(socket))
+	defer c.Close()
+	var hello frames
+	if err := hello.add(Hello{Version: Version}); err != nil {
+		t.Fatal(err)
+	}
+	fmt.Fprintf(socket, "GET %s HTTP/1.1\r\nHost: replica\r\nConnection: Upgrade\r\nUpgrade: %s\r\n\r\n%s", FramesPath, upgradeToken, bytes.Join(hello.parts, nil))
+	if _, err := http.ReadResponse(c.reader, nil); err != nil {
+		t.Fatal(err)
+	}
+	receive(t, c, Welcome{Version: Version})
 }
