@@ -50,8 +50,15 @@ func theDoctorGivesTheFixForEachFailure(t *testing.T, c *cluster.Cluster, _ *clu
 		`ok +ONNX Runtime`, `ok +nodes +1 of 1`, `ok +permissions .*can route`, `ok +permissions .*can place`, `ok +Consul +it answers`)
 	wantLines(t, cluster.Output(t, doctor("NOMAD_TOKEN="+c.NomadToken(t, route))),
 		`ok +permissions .*can route`, `warn +permissions .*needs submit-job in namespace "default"; write on the Variables "caravan/\*".*\n +Fix: .*nomad-place.hcl`)
-	if variables, _, err := c.API.Variables().PrefixList("caravan/", nil); err != nil || len(variables) > 0 {
-		t.Errorf("the checks left %d Variables (%v)", len(variables), err)
+	variables, _, err := c.API.Variables().PrefixList("caravan/", nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	// A scheduler has one of its own, named by its ID, while another test has a server joined by tags.
+	for _, v := range variables {
+		if !regexp.MustCompile(`^caravan/schedulers/[0-9a-f-]{36}$`).MatchString(v.Path) {
+			t.Errorf("the checks left the Variable %s", v.Path)
+		}
 	}
 
 	configure("cuda_library = %q\ncompiler = %[1]q\nonnxruntime_library = %[1]q\nallow_paths = [\"/no/such\"]", "/bin/false")

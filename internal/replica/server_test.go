@@ -160,7 +160,7 @@ func TestAFrameThatArrivesWithTheUpgradeIsNotLost(t *testing.T) {
 		t.Fatal(err)
 	}
 	fmt.Fprintf(socket, "GET %s HTTP/1.1\r\nHost: replica\r\nConnection: Upgrade\r\nUpgrade: %s\r\n\r\n%s", FramesPath, upgradeToken, bytes.Join(hello.parts, nil))
-	if _, err := http.ReadResponse(c.reader, nil); err != nil {
+	if _, err := http.ReadResponse(c.reader, nil); err != nil { //nolint:bodyclose // Its body is the socket.
 		t.Fatal(err)
 	}
 	receive(t, c, Welcome{Version: Version})
