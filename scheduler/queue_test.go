@@ -3,6 +3,7 @@ package scheduler
 import (
 	"context"
 	"fmt"
+	"net/http"
 	"strings"
 	"testing"
 	"time"
@@ -90,14 +91,19 @@ func TestClientsThatHangUpAtAnyPointHarmNoOther(t *testing.T) {
 	}
 }
 
-func TestAnOperatorSeesAndSteersTheQueue(t *testing.T) {
-	g := newGate(t)
-	r := startModel(t, echoing(tensor.Int32, 1), g.run)
-	request := func(line string, want ...string) {
+// requestCommand returns a function that runs "caravan request" and checks what it says.
+func (r *rig) requestCommand(t *testing.T) func(line string, want ...string) {
+	return func(line string, want ...string) {
 		t.Helper()
 		out, err := r.caravan(t, strings.Fields("request "+line)...)
 		wantText(t, strings.Join(strings.Fields(fmt.Sprint(out, err)), " "), want...)
 	}
+}
+
+func TestAnOperatorSeesAndSteersTheQueue(t *testing.T) {
+	g := newGate(t)
+	r := startModel(t, echoing(tensor.Int32, 1), g.run)
+	request := r.requestCommand(t)
 	request("list", "No requests.")
 	replies := map[string]<-chan reply{}
 	for row, id := range []string{"a", "b", "c", "d", "e"} {
@@ -122,6 +128,29 @@ func TestAnOperatorSeesAndSteersTheQueue(t *testing.T) {
 	request("status b", "b m completed")
 	request("cancel b", "too late: it has ended, as completed")
 	request("list --all", "c m cancelled", "cancelled: an operator cancelled the request")
+}
+
+func TestAnOperatorSeesAndSteersWhatWaitsForTheFirstReplica(t *testing.T) {
+	n := startNomad(t)
+	w := n.serve(t, echoing(tensor.Int32, 8), nil)
+	r := startScheduler(t, n)
+	request := r.requestCommand(t)
+	a, b := r.send(t, "a", 1), r.send(t, "b", 2)
+	request("list", "a m waiting normal 0", "b m waiting normal 0")
+	metadata := make(chan reply, 1)
+	go func() { metadata <- r.get(t, "/v2/models/m") }()
+	eventually(t, "all three to be counted", func() bool { return r.model(t, "m").Queue.Waiting == 3 })
+	r.post(t, rows(3), api.HeaderRequestID, "a").want(t, http.StatusConflict, "already under way")
+	request("preempt a", "too early", "(HTTP 409)")
+	request("priority a high", "a m waiting high")
+	request("cancel b", "b m cancelled")
+	(<-b).want(t, 499, "an operator cancelled")
+
+	w.current().Ready(w.description, echo)
+	(<-a).wantRows(t, 1)
+	(<-metadata).want(t, http.StatusOK)
+	request("list --all", "a m completed high 1", "b m cancelled")
+	request("list", "No requests.")
 }
 
 func TestTritonsPriorityParameterCountsDownFromOne(t *testing.T) {

@@ -26,6 +26,7 @@ type Model struct {
 
 	mu          sync.Mutex
 	state       *model.Model
+	lobby       lobby
 	description *replica.Description
 	links       map[*model.Replica]*link
 	alarm       *alarm.Alarm
@@ -53,6 +54,7 @@ func (d *Dispatcher) startModel(k key) (m *Model, err error) {
 		return nil, err
 	}
 	m.state.Divide(d.peers)
+	m.lobby = lobby{model: m.name, held: map[string]*held{}}
 	m.metrics, m.trend = d.metrics.forModel(m.name), trend.New(m.created)
 	d.running.Go(func() {
 		for m.alarm.Wait() {
@@ -174,6 +176,7 @@ func (m *Model) Status() api.Model {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	s := m.state.Status()
+	s.Queue.Waiting += int(m.awaiting.Load())
 	if s.Namespace = m.key.namespace; m.managed != nil {
 		if s.Templates = m.managed.Templates; !m.described {
 			s.Batching = m.managed.Batching

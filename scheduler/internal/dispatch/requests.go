@@ -7,7 +7,6 @@ import (
 
 	"github.com/nomad-caravan/caravan/scheduler/batch"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
-	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 )
 
 const (
@@ -106,7 +105,7 @@ func (d *Dispatcher) Requests(modelName string, withEnded bool) []api.Request {
 		all = append(all, d.history.find(time.Now(), inScope)...)
 	}
 	for _, m := range models {
-		m.update(func(now time.Time) { all = append(all, m.state.Requests(now)...) })
+		m.update(func(now time.Time) { all = append(all, slices.Concat(m.state.Requests(now), m.lobby.requests(now))...) })
 	}
 	api.SortRequests(all)
 	return all
@@ -124,7 +123,7 @@ func (d *Dispatcher) locate(modelName, id string) (owner *Model, record api.Requ
 	for _, m := range models {
 		var r api.Request
 		var ok bool
-		if m.update(func(now time.Time) { r, ok = m.state.Request(now, id) }); !ok {
+		if m.update(func(now time.Time) { r, ok = m.keeperLocked(id).Request(now, id) }); !ok {
 			continue
 		}
 		if owner != nil {
@@ -143,8 +142,24 @@ func (d *Dispatcher) locate(modelName, id string) (owner *Model, record api.Requ
 	return nil, found[len(found)-1], nil
 }
 
-// Steering is a change to a request that is under way, such as [model.Model.Preempt].
-type Steering func(m *model.Model, now time.Time, id string) error
+// Keeper has a request while it is under way. Its methods are as those of [model.Model].
+type Keeper interface {
+	Request(now time.Time, id string) (api.Request, bool)
+	Cancel(now time.Time, id string, cause error) error
+	SetPriority(now time.Time, id string, p batch.Priority) error
+	Preempt(now time.Time, id string) error
+	Resume(now time.Time, id string) error
+}
+
+func (m *Model) keeperLocked(id string) Keeper {
+	if m.lobby.held[id] != nil {
+		return &m.lobby
+	}
+	return m.state
+}
+
+// Steering is a change to a request that is under way, such as [Keeper.Preempt].
+type Steering func(k Keeper, now time.Time, id string) error
 
 // Steer makes the change, and describes the request as that leaves it.
 func (d *Dispatcher) Steer(modelName, id string, change Steering) (api.Request, error) {
@@ -157,8 +172,9 @@ func (d *Dispatcher) Steer(modelName, id string, change Steering) (api.Request, 
 	}
 	err = errStopping
 	m.update(func(now time.Time) {
-		if err = change(m.state, now, id); err == nil {
-			record, _ = m.state.Request(now, id)
+		k := m.keeperLocked(id)
+		if err = change(k, now, id); err == nil {
+			record, _ = k.Request(now, id)
 		}
 	})
 	return record, err

@@ -16,7 +16,7 @@ func (d *Dispatcher) sampleTrends() {
 			return
 		case now := <-ticker.C:
 			for _, m := range d.Models() {
-				m.trend.Sample(now, m.Status().Queue.Waiting+int(m.awaiting.Load()))
+				m.trend.Sample(now, m.Status().Queue.Waiting)
 			}
 		}
 	}

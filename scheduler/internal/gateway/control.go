@@ -10,7 +10,6 @@ import (
 
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/dispatch"
-	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 )
 
 func (g *gateway) routeControl() {
@@ -30,7 +29,7 @@ func (g *gateway) routeControl() {
 	steer := func(r *http.Request, change dispatch.Steering) (any, error) {
 		return d.Steer(r.URL.Query().Get("model"), r.PathValue("id"), change)
 	}
-	for verb, change := range map[string]dispatch.Steering{"cancel": cancel, "preempt": (*model.Model).Preempt, "resume": (*model.Model).Resume} {
+	for verb, change := range map[string]dispatch.Steering{"cancel": cancel, "preempt": dispatch.Keeper.Preempt, "resume": dispatch.Keeper.Resume} {
 		g.handleJSON(http.MethodPost, "/api/v1/requests/{id}/"+verb, func(r *http.Request) (any, error) { return steer(r, change) })
 	}
 	g.handleJSON(http.MethodPost, "/api/v1/requests/{id}/priority", func(r *http.Request) (any, error) {
@@ -42,12 +41,12 @@ func (g *gateway) routeControl() {
 		if err != nil {
 			return nil, api.Errorf(api.Invalid, `want a body such as {"priority": "high"}: %w`, err)
 		}
-		return steer(r, func(m *model.Model, now time.Time, id string) error { return m.SetPriority(now, id, *change.Priority) })
+		return steer(r, func(k dispatch.Keeper, now time.Time, id string) error { return k.SetPriority(now, id, *change.Priority) })
 	})
 }
 
-func cancel(m *model.Model, now time.Time, id string) error {
-	return m.Cancel(now, id, api.Errorf(api.Cancelled, "an operator cancelled the request"))
+func cancel(k dispatch.Keeper, now time.Time, id string) error {
+	return k.Cancel(now, id, api.Errorf(api.Cancelled, "an operator cancelled the request"))
 }
 
 func (g *gateway) status(r *http.Request) (any, error) {

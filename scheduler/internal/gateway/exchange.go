@@ -113,7 +113,7 @@ func (g *gateway) awaitModel(ctx context.Context, x *exchange) error {
 	}
 	defer g.reading.Release(held)
 	defer x.trace.Woke(time.Now())
-	return x.model.Await(ctx, x.request.Deadline)
+	return x.model.Hold(ctx, &x.request)
 }
 
 // end records the outcome, and adds to the reply's header where the request ran.
