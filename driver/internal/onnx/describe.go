@@ -15,6 +15,10 @@ import (
 // They are two, so that an output cannot have a row for each row by chance.
 var trialRows = []int{2, 3}
 
+// trialSizes are for the other dimensions that vary. The last resort is 1, since a
+// model could squeeze that away, and an output would be given the wrong rank.
+var trialSizes = []int64{8, 1}
+
 // describe tells a scheduler what the model takes and gives. Exporters declare
 // outputs loosely or wrongly, so it tries the model and believes what it sees.
 func describe(s *session, unbatched bool, host engine.Host) (replica.Loaded, error) {
@@ -22,28 +26,25 @@ func describe(s *session, unbatched bool, host engine.Host) (replica.Loaded, err
 	if gpus := host.GPUs; len(gpus.UUIDs) > 0 {
 		loaded.Backend, loaded.Device = "cuda", &replica.Device{UUID: gpus.UUIDs[0], ShareGiB: gpus.ShareGiB}
 	}
+	trials, err := try(s)
+	if err != nil && (isCardError(err) || isArenaFull(err)) {
+		return loaded, fmt.Errorf("run a first batch: %w", err)
+	}
+	if err != nil {
+		// Nothing says which values or sizes make sense to a model.
+		host.Log.Warn("the model refused a made-up batch, so its declared shapes are taken on trust", "error", err)
+	}
 	var whyUnbatched string
-	var before []tensor.Tensor
-	for _, rows := range trialRows {
-		outputs, _, err := s.run(sample(s.inputs, rows))
-		if err != nil && (isCardError(err) || isArenaFull(err)) {
-			return loaded, fmt.Errorf("run a first batch: %w", err)
-		}
-		if err != nil {
-			// Nothing says which values or sizes make sense to a model.
-			host.Log.Warn("the model refused a made-up batch, so its declared shapes are taken on trust", "error", err)
-			break
-		}
+	for trial, outputs := range trials {
 		for i, output := range outputs {
 			loaded.Outputs[i].Shape = widen(loaded.Outputs[i].Shape, output.Shape)
 			switch {
-			case output.Rows() != rows:
+			case output.Rows() != trialRows[trial]:
 				whyUnbatched = fmt.Sprintf("output %q does not have a row for each row of input", output.Name)
-			case before != nil && !sameRowShape(before[i].Shape, output.Shape):
+			case !sameRowShape(trials[0][i].Shape, output.Shape):
 				whyUnbatched = fmt.Sprintf("the shape of a row of output %q depends on how many rows there are", output.Name)
 			}
 		}
-		before = outputs
 	}
 	all := slices.Concat(loaded.Inputs, loaded.Outputs)
 	if i := slices.IndexFunc(all, lacksRows); i >= 0 {
@@ -57,6 +58,25 @@ func describe(s *session, unbatched bool, host engine.Host) (replica.Loaded, err
 		dropRows(loaded.Outputs)
 	}
 	return loaded, nil
+}
+
+// try returns the outputs for each of trialRows, at the first size that the model takes.
+// If it takes none, they are those before its last refusal.
+func try(s *session) (trials [][]tensor.Tensor, err error) {
+	for _, size := range trialSizes {
+		trials = nil
+		for _, rows := range trialRows {
+			var outputs []tensor.Tensor
+			if outputs, _, err = s.run(sample(s.inputs, rows, size)); err != nil {
+				break
+			}
+			trials = append(trials, outputs)
+		}
+		if err == nil {
+			break
+		}
+	}
+	return trials, err
 }
 
 func sameRowShape(a, b tensor.Shape) bool {
@@ -89,14 +109,14 @@ func widen(declared, seen tensor.Shape) tensor.Shape {
 }
 
 // sample makes up inputs. A dimension that varies is rows if it is the first,
-// and otherwise 1. The values are ones, since zeros are often divided by.
-func sample(specs []tensor.Spec, rows int) []tensor.Tensor {
+// and otherwise size. The values are ones, since zeros are often divided by.
+func sample(specs []tensor.Spec, rows int, size int64) []tensor.Tensor {
 	tensors := make([]tensor.Tensor, len(specs))
 	for i, spec := range specs {
 		shape, count := slices.Clone(spec.Shape), 1
 		for axis := range shape {
 			if shape[axis] == tensor.Varies {
-				shape[axis] = 1
+				shape[axis] = size
 				if axis == 0 {
 					shape[axis] = int64(rows)
 				}

@@ -27,7 +27,19 @@ func (e *onnxEngine) Run(inputs []tensor.Tensor) ([]tensor.Tensor, time.Duration
 	if err != nil && e.loaded.Device != nil && isFault(err) {
 		e.fail(err)
 	}
+	if err == nil && !e.loaded.Unbatched && inputs[0].Rows() == 1 {
+		e.unsqueeze(outputs)
+	}
 	return outputs, busy, err
+}
+
+// unsqueeze gives back the dimension of rows, which a model that ends in a bare squeeze drops when it is 1.
+func (e *onnxEngine) unsqueeze(outputs []tensor.Tensor) {
+	for i, output := range outputs {
+		if len(output.Shape) == len(e.loaded.Outputs[i].Shape) {
+			outputs[i].Shape = append(tensor.Shape{1}, output.Shape...)
+		}
+	}
 }
 
 func (e *onnxEngine) Broken() context.Context { return e.broken }

@@ -90,6 +90,16 @@ func TestAModelIsDescribedAndRunByItsShapes(t *testing.T) {
 			inputs: specs{spec("x", f, varies)}, outputs: specs{spec("y", f, varies)},
 			send: tensors{fp32("x", tensor.Shape{1, 2}, 1, 2)}, want: tensors{fp32("y", tensor.Shape{1, 2}, 1, 2)},
 		},
+		"a squeeze of whatever is 1": {
+			parts:  [][]byte{in("x", f, varies, varies, 1), node("Squeeze", "y", "x"), out("y", f)},
+			inputs: specs{spec("x", f, varies, 1)}, outputs: specs{spec("y", f, varies)},
+			send: tensors{fp32("x", tensor.Shape{2, 2, 1}, 1, 2, 3, 4)}, want: tensors{fp32("y", tensor.Shape{2, 2}, 1, 2, 3, 4)},
+		},
+		"a squeeze of a lone row": {
+			parts:  [][]byte{in("x", f, varies, 1), node("Squeeze", "y", "x"), out("y", f)},
+			inputs: specs{spec("x", f, 1)}, outputs: specs{spec("y", f)},
+			send: tensors{fp32("x", tensor.Shape{1, 1}, 7)}, want: tensors{fp32("y", tensor.Shape{1}, 7)},
+		},
 		"no dimension of rows": {
 			parts: [][]byte{in("x", f, 2, 2), node("MatMul", "y", "x", "x"), out("y", f)}, unbatched: true,
 			inputs: specs{spec("x", f, 2, 2)}, outputs: specs{spec("y", f, 2, 2)},
@@ -121,9 +131,15 @@ func TestAModelIsDescribedAndRunByItsShapes(t *testing.T) {
 			send: tensors{fp32("x", tensor.Shape{2}, 5, 5)}, want: tensors{fp32("y", tensor.Shape{2}, 0.5, 0.5)},
 		},
 		"a model that refuses the made-up batch": {
-			parts:  [][]byte{in("x", f, varies, varies), in("i", tensor.Int64, varies, 1), onnxpb.Node("GatherElements", []string{"x", "i"}, "y", onnxpb.Attribute("axis", 1)), out("y", f)},
-			inputs: specs{spec("x", f, varies), spec("i", tensor.Int64, 1)}, outputs: specs{spec("y", f, 1)},
-			send: tensors{fp32("x", tensor.Shape{1, 2}, 5, 6), of[int64](spec("i", tensor.Int64, 1, 1), 1)}, want: tensors{fp32("y", tensor.Shape{1, 1}, 6)},
+			parts:  [][]byte{in("x", f, varies, 1), in("i", tensor.Int64, varies, 1), onnxpb.Node("GatherElements", []string{"x", "i"}, "y", onnxpb.Attribute("axis", 1)), out("y", f)},
+			inputs: specs{spec("x", f, 1), spec("i", tensor.Int64, 1)}, outputs: specs{spec("y", f, 1)},
+			send: tensors{fp32("x", tensor.Shape{1, 1}, 5), of[int64](spec("i", tensor.Int64, 1, 1), 0)}, want: tensors{fp32("y", tensor.Shape{1, 1}, 5)},
+		},
+		"rows that mix, in a model that refuses the first size": {
+			parts:     [][]byte{in("x", f, varies, varies), in("b", f, varies, 3), node("Add", "s", "x", "b"), node("Transpose", "t", "s"), node("MatMul", "y", "s", "t"), out("y", f)},
+			unbatched: true,
+			inputs:    specs{spec("x", f, varies, varies), spec("b", f, varies, 3)}, outputs: specs{spec("y", f, varies, varies)},
+			send: tensors{fp32("x", tensor.Shape{1, 1}, 1), fp32("b", tensor.Shape{1, 3}, 0, 1, 2)}, want: tensors{fp32("y", tensor.Shape{1, 1}, 14)},
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
