@@ -37,6 +37,7 @@ func TestRestartIsDoneOnlyWhenANewWorkerRuns(t *testing.T) {
 	}{
 		{now: *before},
 		{now: lifecycle.Status{State: lifecycle.Starting, Restarts: 2}},
+		{now: lifecycle.Status{State: lifecycle.Running, Restarts: 2, InPoststart: true}},
 		{now: lifecycle.Status{State: lifecycle.Running, Restarts: 2}, done: true},
 		{now: lifecycle.Status{State: lifecycle.Failed, Restarts: 2}, failed: true},
 	} {

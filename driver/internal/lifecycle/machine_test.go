@@ -234,6 +234,19 @@ func TestEachWorkerHasItsHooksAndEachStateItsEvent(t *testing.T) {
 	})
 }
 
+func TestStatusShowsThatPoststartHooksHaveYetToPass(t *testing.T) {
+	run(t, Config{Hooks: []Hook{hook(Poststart, "2s", "ok")}}, nil, func(t *testing.T, f *fake) {
+		for _, want := range []bool{true, false} {
+			time.Sleep(1500 * time.Millisecond)
+			if got := f.Status(); got.State != Running || got.InPoststart != want {
+				t.Errorf("got %+v, want it running with InPoststart %v", got, want)
+			}
+		}
+		f.Stop(time.Minute, syscall.SIGTERM)
+		f.wantEnd(t, "")
+	})
+}
+
 func TestHookFailsTheTaskOrIsPassedOver(t *testing.T) {
 	lenient := hook(Prestart, "1h", "ok")
 	lenient.OnError = onErrorContinue
