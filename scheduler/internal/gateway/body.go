@@ -12,6 +12,7 @@ import (
 	"github.com/klauspost/compress/zlib"
 
 	"github.com/nomad-caravan/caravan/internal/pool"
+	"github.com/nomad-caravan/caravan/internal/rawtcp"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 )
 
@@ -87,6 +88,7 @@ func (g *gateway) readAll(source io.Reader, length int) (body []byte, buffer *po
 				return body, buffer, g.tooMuch()
 			}
 			body, buffer = grow(body, buffer, size)
+			rawtcp.Rouse(int64(size)) // A small message may inflate to any size.
 		}
 		var n int
 		n, err = source.Read(body[len(body):cap(body)])
