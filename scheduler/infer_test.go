@@ -334,6 +334,17 @@ func TestInferTakesThePixelsOfTheDigitsFile(t *testing.T) {
 	r.wantInfer(t, "", want.String(), path, "--columns", "p0..p63", "--format", "csv")
 }
 
+func TestInferSendsAModelWithABatchOfOneARowAtATime(t *testing.T) {
+	d := echoing(tensor.Int32, 1, 1, 2)
+	d.Unbatched = true
+	r := startModel(t, d, echo)
+	for _, stdin := range []string{"1,2\n3,4\n5,6\n", "[[1,2],[3,4],[5,6]]", npyOf(t, tensor.Int32, []int32{1, 2, 3, 4, 5, 6}, 3, 2)} {
+		r.wantInfer(t, stdin, `{"y":[[1,2],[3,4],[5,6]]}`)
+		r.wantInfer(t, stdin, "y_0,y_1\n1,2\n3,4\n5,6\n", "--rows=0", "--format=csv")
+	}
+	r.wantInfer(t, "[1,2]", `{"y":[[1,2]]}`)
+}
+
 func TestInferFitsALoneMaskToAModelWithABatchOfOne(t *testing.T) {
 	for to, want := range map[tensor.Datatype]string{tensor.Int64: `{"y":[[[1,0],[0,1]]]}`, tensor.Bool: `{"y":[[[true,false],[false,true]]]}`} {
 		d := echoing(to, 1, 1, 2, 2)

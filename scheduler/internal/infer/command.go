@@ -131,6 +131,7 @@ func (o *options) run(cmd *cobra.Command, name string, args []string) error {
 
 // tensors reads the files, sends them with s, and writes the answers.
 func (o *options) tensors(cmd *cobra.Command, s sender, name string, args []string) error {
+	s.oneRow = freeRows(&s.model)
 	model := s.model
 	if len(model.Inputs) == 0 {
 		return fmt.Errorf("model %q takes no tensors", name)

@@ -13,6 +13,20 @@ import (
 
 func startsWithRows(s tensor.Shape) bool { return len(s) > 0 && s[0] == tensor.Varies }
 
+// freeRows lets a file have any number of rows for a model that was exported for just one.
+// It reports whether the model is such a one, and must be sent them one at a time.
+func freeRows(m *kserve.ModelMetadata) bool {
+	all := slices.Concat(m.Inputs, m.Outputs)
+	if slices.ContainsFunc(all, func(s spec) bool { return len(s.Shape) == 0 || s.Shape[0] != 1 }) {
+		return false
+	}
+	for _, s := range all {
+		s.Shape[0] = tensor.Varies
+	}
+	m.Unbatched = false
+	return true
+}
+
 // fit gives a tensor the model's shape, where that changes no meaning, and checks
 // that [convert] can give it the datatype. That waits until a part is sent, to
 // spare a copy of the whole.

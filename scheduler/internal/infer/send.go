@@ -37,6 +37,7 @@ type sender struct {
 	client   *api.Client
 	path     string
 	model    kserve.ModelMetadata
+	oneRow   bool // is all that the model takes in a request
 	request  kserve.Request
 	memory   *mappings
 	progress io.Writer // nil for no bar
@@ -50,11 +51,17 @@ func (s *sender) sendAll(ctx context.Context) (kserve.Response, error) {
 		rowBytes += max(len(t.Data), elements*s.datatype(t).Size()) / t.Rows()
 	}
 	rows := max(1, min(s.rows, partBytes/max(1, rowBytes)))
-	if s.model.Unbatched || s.rows == 0 || inputs[0].Rows() <= rows {
+	answers := spool{ifUneven: "--rows 0 sends all rows in one request"}
+	switch {
+	case s.oneRow:
+		rows, answers.ifUneven = 1, "send a file for each row"
+	case s.model.Unbatched || s.rows == 0:
+		return s.send(ctx, inputs)
+	}
+	if inputs[0].Rows() <= rows {
 		return s.send(ctx, inputs)
 	}
 
-	var answers spool
 	defer answers.close()
 	if err := s.sendParts(ctx, rows, answers.add); err != nil {
 		return kserve.Response{}, err

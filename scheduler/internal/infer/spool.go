@@ -45,6 +45,8 @@ func (m *mappings) close() {
 
 // spool joins the answers to a request's parts in temporary files, one an output.
 type spool struct {
+	// ifUneven is the advice for answers whose shapes differ.
+	ifUneven string
 	response kserve.Response // with no data
 	files    []*os.File
 }
@@ -63,7 +65,7 @@ func (s *spool) add(part kserve.Response) error {
 			return err
 		}
 		if s.response.Outputs[i], err = tensor.Join([]tensor.Tensor{whole, head}); err != nil {
-			return fmt.Errorf("output %q: %w; --rows 0 sends all rows in one request", whole.Name, err)
+			return fmt.Errorf("output %q: %w; %s", whole.Name, err, s.ifUneven)
 		}
 	}
 	return nil
