@@ -118,6 +118,7 @@ func TestAFailedReplicaStartsAgainInTheSamePlace(t *testing.T) {
 	c.RunJob(t, newManagedJob(t, c, "m", "caravan_min_replicas = 1", "caravan_max_replicas = 1").String())
 	s.WaitReady(t, "m")
 	first := waitReplicas(t, c, "m", 1)[0]
+	waitExplained(t, s, "m", first.ID[:8]+"  ready") // Until the placer has seen that, a death is a failed start.
 	if err := syscall.Kill(processesOf(t, c, "supervisor")[0], syscall.SIGKILL); err != nil {
 		t.Fatal(err)
 	}
