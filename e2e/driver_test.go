@@ -46,7 +46,12 @@ func wantSaid(tb testing.TB, got string, wants ...string) {
 
 func inTask(tb testing.TB, c *cluster.Cluster, alloc *api.Allocation, script string) string {
 	tb.Helper()
-	return cluster.Output(tb, c.Nomad(tb, "alloc", "exec", alloc.ID, "sh", "-c", script))
+	cmd := c.Nomad(tb, "alloc", "exec", alloc.ID, "sh", "-c", script)
+	// Nomad may lose the exit status if the end of input reaches it as the script exits.
+	if _, err := cmd.StdinPipe(); err != nil {
+		tb.Fatal(err)
+	}
+	return cluster.Output(tb, cmd)
 }
 
 func TestDriver(t *testing.T) {
