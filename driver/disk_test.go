@@ -185,8 +185,10 @@ func TestSupervisorThatCannotBeReachedIsKilledBeforeTheNextStarts(t *testing.T) 
 			var err error
 			f.handle, err = h.encode(f.config)
 			must(t, err)
+			replaced := *f
 			wantText(t, errorText(f.recover()), "supervisor is gone")
 			f.wantNoCopy()
+			replaced.wait() // Unlike a real one it lives on, and would take the next supervisor for a stray.
 			f.start().wantOneCopy()
 		})
 	}
