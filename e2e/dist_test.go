@@ -80,6 +80,8 @@ func testUpgrade(t *testing.T, release string) {
 	old := c.StartScheduler(t)
 	job := c.RunExample(t, "echo", "count=2")
 	waitStatus(t, old, "echo", "2/2")
+	// A replica serves a moment before Nomad's servers hear that it has started.
+	cluster.Wait(t, "both starts", func() error { return cluster.Want(strings.Count(job.Events(t), "Started:"), 2) })
 	load := startEchoLoad(t, old, "echo")
 
 	cluster.Output(t, installInto(t, release, dir))
@@ -96,7 +98,7 @@ func testUpgrade(t *testing.T, release string) {
 
 	// With one task restarted, each scheduler has a replica of each build.
 	cluster.Output(t, c.Nomad(t, "alloc", "restart", job.Allocs(t, "running")[0].ID))
-	cluster.Wait(t, "the restart", func() error { return cluster.Want(strings.Count(job.Events(t), "Kernel running"), 3) })
+	job.WaitEvent(t, "Restarting:")
 	upgraded := c.StartSchedulerWith(t, release, nil)
 	for _, s := range []*cluster.Scheduler{old, upgraded} {
 		served := map[string]bool{}
