@@ -41,7 +41,9 @@ func (g *gateway) routeControl() {
 		if err != nil {
 			return nil, api.Errorf(api.Invalid, `want a body such as {"priority": "high"}: %w`, err)
 		}
-		return steer(r, func(k dispatch.Keeper, now time.Time, id string) error { return k.SetPriority(now, id, *change.Priority) })
+		return steer(r, func(k dispatch.Keeper, now time.Time, id string) error {
+			return k.SetPriority(now, id, *change.Priority)
+		})
 	})
 }
 
