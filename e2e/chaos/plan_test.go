@@ -38,7 +38,8 @@ var kinds = []kind{
 	{"restart the device plugin on NODE from a new file", "NODE", endPlugin(device, syscall.SIGTERM)},
 	{"kill Nomad on NODE", "NODE", end(nomadClient, syscall.SIGKILL)},
 	{"pause Nomad on NODE", "NODE", freeze(nomadClient, 2)},
-	{"restart Nomad on NODE", "NODE", end(nomadClient, syscall.SIGTERM)},
+	// A client that shuts down takes an unanswered report for delivered, and never sends it again.
+	{"restart Nomad on NODE", "NODE server", end(nomadClient, syscall.SIGTERM)},
 	{"kill Nomad's server", "server", end(nomadServer, syscall.SIGKILL)},
 	{"pause Nomad's server", "server", freeze(nomadServer, 2)},
 	{"restart Nomad's server", "server", end(nomadServer, syscall.SIGTERM)},
