@@ -15,7 +15,7 @@ import (
 )
 
 // ShowAs replaces this process's first argument, as ps shows it, with a role that
-// is no longer. It also names the process for top and the kernel's log, which
+// fits in its place. It also names the process for top and the kernel's log, which
 // would call one that was started through /proc/self/exe "exe".
 func ShowAs(role string) {
 	_ = os.WriteFile("/proc/self/comm", []byte(os.Args[0]+"-"+role), 0) // It is only a label.
