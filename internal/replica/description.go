@@ -33,9 +33,18 @@ type Loaded struct {
 	Backend string        `json:"backend"` // cpu or cuda
 	Inputs  []tensor.Spec `json:"inputs"`
 	Outputs []tensor.Spec `json:"outputs"`
-	// Unbatched marks a model with no dimension of rows. Its specs give whole
-	// shapes, and each request is a batch of its own.
+	// OptionalInputs have defaults, and their specs give whole shapes. A request
+	// that gives one runs whole and alone, as if the model were unbatched. Its
+	// batch has them after the other inputs, in this order.
+	OptionalInputs []tensor.Spec `json:"optional_inputs,omitempty"`
+	// Unbatched marks a model whose requests are never merged or split. Its specs
+	// give whole shapes, and each request is a batch of its own.
 	Unbatched bool `json:"unbatched,omitempty"`
+	// WhyUnbatched completes the sentence "Each request runs alone, because ...".
+	WhyUnbatched string `json:"why_unbatched,omitempty"`
+	// Digest identifies the files and tensors that were loaded, as "sha256:" and
+	// hexadecimal digits. It is the same on every node and backend. A server has none.
+	Digest string `json:"digest,omitempty"`
 	// Lanes is how many batches run at once.
 	Lanes int `json:"lanes"`
 	// Slots, if above zero, marks an OpenAI server, and is how many calls it runs
