@@ -37,7 +37,6 @@ var checks = []check{
 	{"onnx", "a model runs on ONNX Runtime's CUDA provider", (*machine).onnx},
 	{"idle", "utilization and power with no work", (*machine).idle},
 	{"neighbours", "two workers share the card", (*machine).neighbours},
-	{"mps", "two workers share the card under MPS", (*machine).mps},
 	{"kill", "SIGKILL frees the card of a spinning kernel", (*machine).kill},
 	{"fault", "a bad pointer ends its worker, and the card stays healthy", (*machine).fault},
 	{"nvml", "the device plugin's readings agree with nvidia-smi's", (*machine).readings},

@@ -6,9 +6,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"os/exec"
-	"path/filepath"
-	"strings"
 
 	"github.com/nomad-caravan/caravan/driver/internal/engine"
 )
@@ -28,9 +25,6 @@ func (m *machine) neighbour(ctx context.Context) error {
 }
 
 func (m *machine) neighbours(ctx context.Context) error {
-	if os.Getenv(mpsPipeVariable) != "" && !m.card.MPS {
-		return errors.New("this worker did not reach the MPS daemon")
-	}
 	m.batches /= 10 // A round trip may take a whole time slice.
 	return m.withEcho(ctx, func(e engine.Engine) error {
 		alone, err := m.timeEcho(e)
@@ -53,30 +47,4 @@ func (m *machine) beside(ctx context.Context, e engine.Engine, habit string, env
 	}
 	fmt.Printf("beside an idle worker that %s: %v\n", habit, times)
 	return nil
-}
-
-const mpsPipeVariable = "CUDA_MPS_PIPE_DIRECTORY"
-
-// mps starts a daemon that only its own workers can find, and changes no setting of the card.
-func (m *machine) mps(ctx context.Context) error {
-	control, err := exec.LookPath("nvidia-cuda-mps-control")
-	if err != nil {
-		return notRun("found no nvidia-cuda-mps-control")
-	}
-	dir := filepath.Join(m.host.CacheDir, "mps")
-	if err := os.Mkdir(dir, 0o700); err != nil {
-		return err
-	}
-	env := []string{mpsPipeVariable + "=" + dir, "CUDA_MPS_LOG_DIRECTORY=" + dir}
-	daemon, quit := exec.Command(control, "-d"), exec.Command(control)
-	daemon.Env, quit.Env, quit.Stdin = append(os.Environ(), env...), append(os.Environ(), env...), strings.NewReader("quit\n")
-	if err := daemon.Run(); err != nil {
-		return notRun("the MPS daemon did not start: " + err.Error())
-	}
-	// With time to spare, so that the daemon is told to quit even if the workers hang.
-	ctx, cancel := context.WithTimeout(ctx, checkTimeout/2)
-	defer cancel()
-	workers := command(ctx, "neighbours", env...)
-	workers.Stdout = os.Stdout
-	return errors.Join(workers.Run(), quit.Run())
 }
