@@ -5,6 +5,7 @@ import (
 	"crypto/ed25519"
 	"fmt"
 	"path/filepath"
+	"strings"
 
 	"github.com/nomad-caravan/caravan/driver/internal/engine"
 	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
@@ -14,6 +15,7 @@ import (
 // config is the plugin's block in the agent's config.
 type config struct {
 	AllowPaths      []string `config:"allow_paths"`
+	LibraryPaths    []string `config:"library_paths"`
 	SchedulerKeys   []string `config:"scheduler_keys"`
 	AllowRoot       bool     `config:"allow_root"`
 	AllowNoLandlock bool     `config:"allow_no_landlock"`
@@ -31,6 +33,11 @@ func (p *plugin) Configure(c config, agent *pb.NomadDriverConfig) error {
 	for i, path := range c.AllowPaths {
 		if c.AllowPaths[i] = filepath.Clean(path); !filepath.IsAbs(path) || c.AllowPaths[i] == "/" {
 			return fmt.Errorf("allow_paths[%d]: got %q, want an absolute path other than /", i, path)
+		}
+	}
+	for i, pattern := range c.LibraryPaths {
+		if _, err := filepath.Match(pattern, ""); err != nil || !filepath.IsAbs(pattern) || strings.ContainsAny(pattern, ":;") {
+			return fmt.Errorf("library_paths[%d]: got %q, want one folder's absolute path, in which * may stand for a name", i, pattern)
 		}
 	}
 	for _, tool := range []struct{ key, path string }{
@@ -61,7 +68,9 @@ func (c config) schedulerKeys() (keys []ed25519.PublicKey, err error) {
 
 // tools looks anew each time, so that what is installed later is found.
 func (c config) tools() engine.Tools {
-	return engine.FindTools(engine.Tools{Compiler: c.Compiler, NVRTC: c.NVRTC, CUDADriver: c.CUDADriver, ONNXRuntime: c.ONNXRuntime})
+	return engine.FindTools(engine.Tools{
+		Compiler: c.Compiler, NVRTC: c.NVRTC, CUDADriver: c.CUDADriver, ONNXRuntime: c.ONNXRuntime, LibraryPath: c.LibraryPaths,
+	})
 }
 
 func coreMHz(topology *pb.Topology) float64 {

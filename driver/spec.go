@@ -35,6 +35,10 @@ func (p *plugin) spec(task *pb.TaskConfig, h handle) (supervisor.Spec, error) {
 	if err := cmp.Or(viewErr, addressErr, gpusErr, checkPrograms(config, view)); err != nil {
 		return supervisor.Spec{}, err
 	}
+	// A server inherits its worker's variables, and comes with libraries of its own.
+	if config.Server == nil {
+		view.LibraryPath = tools.LibraryPath
+	}
 	return supervisor.Spec{
 		Dir: h.Dir,
 		Worker: worker.Spec{

@@ -138,6 +138,9 @@ func TestPluginConfigIsChecked(t *testing.T) {
 	for want, c := range map[string]config{
 		`allow_paths[1]: got "models"`:  {AllowPaths: []string{"/srv", "models"}},
 		`allow_paths[0]: got "/srv/.."`: {AllowPaths: []string{"/srv/.."}},
+		`library_paths[0]: got "lib"`:   {LibraryPaths: []string{"lib"}},
+		`library_paths[0]: got "/a:/b"`: {LibraryPaths: []string{"/a:/b"}},
+		`library_paths[0]: got "/a/["`:  {LibraryPaths: []string{"/a/["}},
 		`compiler: got "g++"`:           {Compiler: "g++"},
 	} {
 		wantText(t, errorText(new(plugin).Configure(c, nil)), want)

@@ -52,9 +52,8 @@ func (p *plugin) view(task *pb.TaskConfig, dir supervisor.Dir, tools engine.Tool
 			sandbox.System(p.ownRoot()),
 			sandbox.All(sandbox.Read, p.config.AllowPaths...),
 			sandbox.Compiler(tools.Compiler),
-			sandbox.Library(tools.NVRTC),
-			sandbox.Library(tools.CUDADriver),
-			sandbox.Library(tools.ONNXRuntime),
+			sandbox.Library(append(tools.NVRTCs(), tools.CUDADriver, tools.ONNXRuntime)...),
+			sandbox.Libraries(tools.LibraryPath...),
 		),
 	}}
 	for _, device := range task.GetDevices() {

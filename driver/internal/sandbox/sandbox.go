@@ -53,6 +53,9 @@ type Spec struct {
 	Landlock bool
 	// Grants keep the paths that they have on the host. Absent ones are left out.
 	Grants []Grant
+	// LibraryPath is where [Self] looks for libraries, after the folders in its
+	// own LD_LIBRARY_PATH. Other programs may come with theirs, and do not get it.
+	LibraryPath []string
 
 	// OwnRoot starts from an empty root folder, which Links and Mounts need.
 	OwnRoot bool
@@ -189,6 +192,9 @@ type Command struct {
 // Start starts a process in a session of its own, which dies if the caller
 // does. The caller must reap it.
 func (s *Sandbox) Start(c Command) (pid int, err error) {
+	if c.Path == Self {
+		c.Env = withLibraryPath(c.Env, s.spec.LibraryPath)
+	}
 	attr := &syscall.ProcAttr{Dir: s.spec.Dir, Env: c.Env, Sys: &syscall.SysProcAttr{
 		Setsid:     true,
 		Setctty:    c.Terminal,

@@ -53,21 +53,12 @@ func All(access Access, paths ...string) []Grant {
 	return grants
 }
 
-// Library returns what it takes to load a library: its folder, where the ones
-// that it needs lie too.
-func Library(path string) []Grant {
-	var grants []Grant
-	for _, file := range beyondSystem(path) {
-		grants = append(grants, Grant{Path: filepath.Dir(file), Access: Read})
-	}
-	return grants
-}
-
 // Compiler returns what it takes to run a compiler: the parts of a toolchain
 // beside its folder, and nothing else that lies there.
 func Compiler(path string) []Grant {
-	grants := Library(path)
+	var grants []Grant
 	for _, file := range beyondSystem(path) {
+		grants = append(grants, Grant{Path: filepath.Dir(file), Access: Read})
 		prefix := filepath.Dir(filepath.Dir(file))
 		for _, part := range []string{"include", "lib", "lib64", "libexec", "*-linux-*"} {
 			paths, _ := filepath.Glob(filepath.Join(prefix, part)) // A prefix that is no pattern matches nothing.
