@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/hashicorp/go-hclog"
@@ -51,6 +52,7 @@ func examine(ctx context.Context, agent nomadconfig.Agent, r *checkup.Report) {
 	examineCompiler(ctx, tools.Compiler, dir, r)
 	c.examineSandbox(r)
 	c.examinePaths(r)
+	c.examineLibraryPaths(r)
 }
 
 func examineCUDA(tools engine.Tools, r *checkup.Report) {
@@ -68,15 +70,12 @@ func examineCUDA(tools engine.Tools, r *checkup.Report) {
 		r.Warn("NVRTC", "found no libnvrtc.so, so kernels for a GPU must come built", "install the CUDA toolkit's NVRTC, or set nvrtc_library")
 		return
 	}
-	nvrtc, err := cuda.LoadNVRTC(tools.NVRTC)
-	if err == nil {
-		_, err = nvrtc.ForCard(card.Arch)
-	}
+	nvrtc, err := card.LoadNVRTC(tools)
 	if err != nil {
-		r.Fail("NVRTC", err.Error(), "install an NVRTC that knows this card, and set nvrtc_library to it")
+		r.Fail("NVRTC", err.Error(), "install an NVRTC that suits this card and its driver, and set nvrtc_library to it")
 		return
 	}
-	r.OK("NVRTC", "%s, version %s, builds for sm_%d", tools.NVRTC, nvrtc.Version, card.Arch)
+	r.OK("NVRTC", "%s, version %s, builds for sm_%d", nvrtc.Path, nvrtc.Version, card.Arch)
 }
 
 func examineCompiler(ctx context.Context, path, dir string, r *checkup.Report) {
@@ -142,6 +141,18 @@ func (c config) examinePaths(r *checkup.Report) {
 			r.Warn(subject, path+" is closed to nobody, whom tasks run as", "chmod -R o+rX it, or set each task's user")
 		default:
 			r.OK(subject, "tasks may read %s", path)
+		}
+	}
+}
+
+func (c config) examineLibraryPaths(r *checkup.Report) {
+	const subject = "library_paths"
+	for _, pattern := range c.LibraryPaths {
+		dirs := engine.Folders(pattern)
+		if len(sandbox.Libraries(dirs...)) == 0 && !slices.ContainsFunc(dirs, sandbox.SystemFolders.Hold) {
+			r.Fail(subject, "found no shared library in "+pattern, "name the folder that holds the .so files, or take it out of library_paths")
+		} else {
+			r.OK(subject, "workers load libraries from %s", strings.Join(dirs, ", "))
 		}
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/nomad-caravan/caravan/driver/internal/kernel/cuda"
 	"github.com/nomad-caravan/caravan/driver/internal/taskconfig"
 	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
 	"github.com/nomad-caravan/caravan/internal/reservation"
@@ -29,9 +30,10 @@ func environment(task *pb.TaskConfig, config taskconfig.Config, v view, gpus res
 
 	// Empty hides every card from a task that holds none.
 	env["CUDA_VISIBLE_DEVICES"] = strings.Join(gpus.UUIDs, ",")
-	// Lazy loading and blocking launches would each wait for the resident kernel for ever.
-	// A server has none, and would pay in memory for every kernel of its libraries.
-	if config.Server == nil {
+	env[cuda.MPSVariable] = cuda.NoMPS
+	// Lazy loading and blocking launches would each wait for a resident kernel for ever.
+	// Other engines have none, and would pay in memory for every kernel of their libraries.
+	if config.Kernel != nil {
 		env["CUDA_MODULE_LOADING"] = "EAGER"
 		delete(env, "CUDA_LAUNCH_BLOCKING")
 	}

@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/ebitengine/purego"
 )
@@ -24,8 +25,16 @@ type Double struct {
 
 	// SetTimeout makes it a card whose driver ends long kernels.
 	SetTimeout func(on bool)
-	// SetMPS makes the process a client of an MPS daemon.
-	SetMPS func(on bool)
+	// SetExclusive makes it a card that another process holds in an exclusive compute mode.
+	SetExclusive func(on bool)
+	// SetLaunchDelay makes each launch start that late, as behind a busy neighbour.
+	SetLaunchDelay func(time.Duration)
+	// SetDriver sets the release of CUDA that the driver supports, which is at first 13.0.
+	SetDriver func(major, minor int32)
+	// SetNVRTC sets NVRTC's release and its one architecture, which are at first 13.0 and the card's 90.
+	SetNVRTC func(major, minor, arch int32)
+	// JoinedMPS says that cuInit found the control socket of an MPS daemon.
+	JoinedMPS func() bool
 	// RunningBlocks is 0 while no kernel is on the card.
 	RunningBlocks func() int32
 	Launches      func() int32
@@ -72,7 +81,11 @@ func (l Library) NewCard(tb testing.TB) *Double {
 	}
 	d := &Double{Path: path}
 	purego.RegisterLibFunc(&d.SetTimeout, library, "double_set_timeout")
-	purego.RegisterLibFunc(&d.SetMPS, library, "double_set_mps")
+	purego.RegisterLibFunc(&d.SetExclusive, library, "double_set_exclusive")
+	purego.RegisterLibFunc(&d.SetLaunchDelay, library, "double_set_launch_delay")
+	purego.RegisterLibFunc(&d.SetDriver, library, "double_set_driver")
+	purego.RegisterLibFunc(&d.SetNVRTC, library, "double_set_nvrtc")
+	purego.RegisterLibFunc(&d.JoinedMPS, library, "double_joined_mps")
 	purego.RegisterLibFunc(&d.RunningBlocks, library, "double_running")
 	purego.RegisterLibFunc(&d.Launches, library, "double_launches")
 	purego.RegisterLibFunc(&d.Calls, library, "double_other_calls")

@@ -3,13 +3,14 @@ package kernel
 import (
 	"context"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
-	"github.com/nomad-caravan/caravan/driver/internal/engine"
-	"github.com/nomad-caravan/caravan/internal/cudatest"
+	"github.com/nomad-caravan/caravan/driver/internal/kernel/cuda"
 	"github.com/nomad-caravan/caravan/internal/refsearch"
 	"github.com/nomad-caravan/caravan/internal/tensor"
 )
@@ -50,20 +51,8 @@ func TestOnAShareAKernelLeavesWhenIdleAndComesBackOnDemand(t *testing.T) {
 }
 
 func TestAKernelThatIsStoppedUnderLoadLosesNoBatchAndRunsNoneTwice(t *testing.T) {
-	t.Run("for a display's watchdog", func(t *testing.T) {
-		host, card := cudaHost(t)
-		card.SetTimeout(true)
-		countThroughRelaunches(t, host, card)
-	})
-	t.Run("for a neighbour under MPS", func(t *testing.T) {
-		host, card := cudaHost(t)
-		host.GPUs.ShareGiB = 1
-		card.SetMPS(true)
-		countThroughRelaunches(t, host, card)
-	})
-}
-
-func countThroughRelaunches(t *testing.T, host engine.Host, card *cudatest.Double) {
+	host, card := cudaHost(t)
+	card.SetTimeout(true)
 	e := open(t, withBody(t, `
 	for (int i = batch.thread; i < batch.in.x.size(); i += batch.threads) batch.out.y.data[i] = batch.in.x.data[i];
 	if (batch.thread == 0 && batch.in.x[0][0] < 0) batch.out.y[0][0] = *batch.scratch<int>();
@@ -75,6 +64,65 @@ func countThroughRelaunches(t *testing.T, host engine.Host, card *cudatest.Doubl
 	}
 	if _, y, err := run(e, 1, -1); err != nil || int(y[0]) != sent {
 		t.Errorf("the kernel counted %v batches, %v, want %d", y, err, sent)
+	}
+}
+
+func TestALaunchThatStartsLateServesItsBatch(t *testing.T) {
+	t.Parallel()
+	host, card := cudaHost(t)
+	card.SetTimeout(true)
+	e := open(t, echoConfig(t), host)
+	waitFor(t, "the kernel to leave", func() bool { return card.RunningBlocks() == 0 })
+	card.SetLaunchDelay(600 * time.Millisecond) // longer than a kernel may stay on such a card
+
+	before := card.Launches()
+	var answered atomic.Bool
+	go func() {
+		checkEcho(t, e, 1, 0)
+		answered.Store(true)
+	}()
+	waitFor(t, "an answer or a second launch", func() bool { return answered.Load() || card.Launches() > before+1 })
+	card.SetLaunchDelay(0)
+	waitFor(t, "the answer", answered.Load)
+	if got := card.Launches() - before; got != 1 {
+		t.Errorf("the batch took %d launches, want 1", got)
+	}
+}
+
+func TestAKernelKeepsOutOfTheHostsMPS(t *testing.T) {
+	t.Setenv("CUDA_MPS_PIPE_DIRECTORY", filepath.Dir(writeFile(t, "control", nil)))
+	host, card := cudaHost(t)
+	card.SetExclusive(true)
+	_, err := echoConfig(t).Open(t.Context(), host)
+	wantError(t, err, "Test double admits no more processes", "MPS", "compute mode DEFAULT")
+	if card.JoinedMPS() {
+		t.Error("it became a client of MPS")
+	}
+}
+
+func TestACardGetsTheFirstNVRTCWhoseOutputItsDriverLoads(t *testing.T) {
+	host, double := cudaHost(t)
+	double.SetDriver(12, 4)
+	card, err := cuda.OpenCard(double.Path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	nvrtc := func(major, minor, arch int32) string {
+		_, library := cudaHost(t)
+		library.SetNVRTC(major, minor, arch)
+		return library.Path
+	}
+	host.Tools.NVRTC, host.Tools.OtherNVRTCs = nvrtc(13, 0, 90), []string{nvrtc(11, 8, 90), nvrtc(12, 8, 80), nvrtc(12, 1, 100)}
+	wantPermanent(t, echoConfig(t), host, "found no NVRTC for Test double (sm_90) and its driver, of CUDA 12.4",
+		host.Tools.NVRTC+": NVRTC 13.0 needs a driver of CUDA 13", "NVRTC 11.8 cannot compile C++20: want 12.0 or later",
+		"NVRTC 12.8 builds only PTX", "NVRTC 12.1 cannot build for sm_90")
+
+	for _, want := range []string{nvrtc(12, 8, 90), nvrtc(12, 4, 80)} {
+		tools := host.Tools
+		tools.OtherNVRTCs = append(slices.Clone(tools.OtherNVRTCs), want)
+		if got, err := card.LoadNVRTC(tools); err != nil || got.Path != want {
+			t.Errorf("got %+v, %v, want %s", got, err, want)
+		}
 	}
 }
 

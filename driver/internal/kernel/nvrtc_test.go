@@ -174,3 +174,36 @@ func TestNVRTCsErrorsNameTheUsersLine(t *testing.T) {
 	_, err := buildWithNVRTC(t, echoConfig(t), 70, false)
 	wantError(t, err, "cannot build for sm_70, only for [75 ")
 }
+
+func TestInfinityAndNaNAreConstantsOnBothBackends(t *testing.T) {
+	c := withBody(t, `
+	constexpr float least = -INFINITY, none = NAN;
+	static_assert(least < -FLT_MAX && HUGE_VALF == -least && HUGE_VAL > DBL_MAX && none != none);
+	batch.out.y[0][0] = least;`)
+	open(t, c, cpuHost())
+	readPTX(t, c, 90)
+}
+
+func TestDynamicSharedMemoryIsRefusedOnBothBackends(t *testing.T) {
+	const (
+		use  = "\ntile[threadIdx.x] = batch.in.x[0][0]; __syncthreads(); batch.out.y[0][0] = tile[batch.rows];"
+		want = "tile: extern __shared__ is not supported: want a __shared__ array of fixed size"
+	)
+	for _, declaration := range []string{"extern __shared__ float tile[];", "extern __shared__ __align__(16) volatile float tile [ ];"} {
+		c := withBody(t, "// Not extern __shared__ float other[];\n"+declaration+use)
+		wantPermanent(t, c, cpuHost(), "test.cu:4: "+want)
+		for _, ptx := range []bool{false, true} {
+			_, err := buildWithNVRTC(t, c, 90, ptx)
+			wantError(t, err, "test.cu:4: "+want)
+		}
+	}
+
+	// An earlier release built such kernels.
+	host, card := cudaHost(t)
+	c := echoConfig(t)
+	c.Source = writeFile(t, "old.ptx", []byte(".version 9.0\n.extern .shared .align 16 .b8 tile[];\n"))
+	wantPermanent(t, c, host, want)
+	if card.Launches() != 0 {
+		t.Error("it was launched")
+	}
+}

@@ -115,7 +115,7 @@ func (c *Config) startOnGPU(ctx context.Context, host engine.Host, plan program.
 		return err
 	}
 	plan.Path, err = c.build(ctx, host, plan.Signature, func() (program.Compiler, error) {
-		nvrtc, err := cuda.LoadNVRTC(host.Tools.NVRTC)
+		nvrtc, err := card.LoadNVRTC(host.Tools)
 		if err != nil {
 			return nil, err
 		}

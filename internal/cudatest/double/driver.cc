@@ -19,7 +19,7 @@
 
 namespace {
 
-enum Result { ok = 0, out_of_memory = 2, bad_image = 200, no_context = 201, not_found = 500, not_ready = 600, bad_address = 700, too_large = 720, would_block = 999 };
+enum Result { ok = 0, out_of_memory = 2, unavailable = 46, bad_image = 200, no_context = 201, not_found = 500, not_ready = 600, bad_address = 700, too_large = 720, would_block = 999 };
 
 constexpr int sms = 2, blocks_per_sm = 1;
 constexpr size_t card_bytes = 4ull << 30;
@@ -36,7 +36,8 @@ size_t allocated;
 int retained;
 
 thread_local bool has_context, in_kernel;
-std::atomic<int> running, faulted, timeout, mps, launches, other_calls;
+std::atomic<int> running, faulted, timeout, exclusive, joined_mps, launches, other_calls, version = 13000;
+std::atomic<long> launch_delay_ns;
 struct sigaction host_handler[NSIG];
 
 // A fault on a card ends the kernel's threads, and not the process.
@@ -62,6 +63,7 @@ char* map(size_t bytes, int flags) {
 }
 
 void run_block(void* copy, std::string name, unsigned block, unsigned blocks, unsigned threads, Argument argument) {
+  std::this_thread::sleep_for(std::chrono::nanoseconds(launch_delay_ns));
   pthread_barrier_t barrier;
   pthread_barrier_init(&barrier, nullptr, threads);
   std::vector<Warp> warps((threads + 31) / 32);
@@ -86,7 +88,10 @@ void run_block(void* copy, std::string name, unsigned block, unsigned blocks, un
 extern "C" {
 
 void double_set_timeout(int on) { timeout = on; }
-void double_set_mps(int on) { mps = on; }
+void double_set_exclusive(int on) { exclusive = on; }
+void double_set_launch_delay(long ns) { launch_delay_ns = ns; }
+void double_set_driver(int major, int minor) { version = 1000 * major + 10 * minor; }
+bool double_joined_mps() { return joined_mps; }
 int double_running() { return running; }
 int double_launches() { return launches; }
 int double_other_calls() { return other_calls; }
@@ -95,7 +100,11 @@ int cuGetErrorName(int code, const char** name) {
   return *name = code == bad_address ? "CUDA_ERROR_ILLEGAL_ADDRESS" : "CUDA_ERROR", ok;
 }
 
+int cuDriverGetVersion(int* supported) { return *supported = version, ok; }
+
 int cuInit(unsigned) {
+  const char* pipes = getenv("CUDA_MPS_PIPE_DIRECTORY");
+  joined_mps = pipes && access((std::string(pipes) + "/control").c_str(), F_OK) == 0;
   struct sigaction action = {};
   action.sa_sigaction = on_fault;
   action.sa_flags = SA_SIGINFO | SA_ONSTACK;
@@ -115,12 +124,11 @@ int cuDeviceGetAttribute(int* value, int attribute, int) {
     case 19: case 95: return *value = 1, ok;
     case 75: return *value = 9, ok;
     case 76: return *value = 0, ok;
-    case 133: return *value = mps, ok;
   }
   return 1;
 }
 
-int cuDevicePrimaryCtxRetain(void** context, int) { return retained++, *context = &retained, ok; }
+int cuDevicePrimaryCtxRetain(void** context, int) { return exclusive ? unavailable : (retained++, *context = &retained, ok); }
 int cuCtxSetCurrent(void* context) { return has_context = context == &retained, ok; }
 int cuCtxSynchronize() { return idle_call(); }
 

@@ -12,6 +12,8 @@ struct Program {
   std::string name, log, output;
 };
 
+struct { int major, minor, arch; } release{13, 0, 90};
+
 std::string read_file(const std::string& path) {
   std::stringstream text;
   text << std::ifstream(path).rdbuf();
@@ -25,10 +27,12 @@ int copy(const std::string& data, char* to) { return memcpy(to, data.c_str(), da
 
 extern "C" {
 
+void double_set_nvrtc(int major, int minor, int arch) { release = {major, minor, arch}; }
+
 const char* nvrtcGetErrorString(int) { return "NVRTC_ERROR"; }
-int nvrtcVersion(int* major, int* minor) { return *major = 0, *minor = 0; }
+int nvrtcVersion(int* major, int* minor) { return *major = release.major, *minor = release.minor, 0; }
 int nvrtcGetNumSupportedArchs(int* count) { return *count = 1, 0; }
-int nvrtcGetSupportedArchs(int* archs) { return *archs = 90, 0; }
+int nvrtcGetSupportedArchs(int* archs) { return *archs = release.arch, 0; }
 
 int nvrtcCreateProgram(Program** program, const char*, const char* name, int, const char**, const char**) {
   return *program = new Program{name, "", ""}, 0;
@@ -53,6 +57,6 @@ int nvrtcGetProgramLogSize(Program* program, size_t* size) { return size_of(prog
 int nvrtcGetProgramLog(Program* program, char* to) { return copy(program->log, to); }
 int nvrtcGetCUBINSize(Program* program, size_t* size) { return size_of(program->output, size); }
 int nvrtcGetCUBIN(Program* program, char* to) { return copy(program->output, to); }
-int nvrtcGetPTXSize(Program*, size_t*) { return 11; }
-int nvrtcGetPTX(Program*, char*) { return 11; }
+int nvrtcGetPTXSize(Program*, size_t* size) { return size_of("", size); }
+int nvrtcGetPTX(Program*, char* to) { return copy("", to); }
 }

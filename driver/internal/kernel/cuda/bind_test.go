@@ -73,6 +73,7 @@ func TestEveryFunctionIsTheOneThatCUDAsHeaderMeans(t *testing.T) {
 func TestConstantsAreThoseOfCUDAsHeader(t *testing.T) {
 	header := readCUDAHeader(t)
 	for name, value := range map[string]int{
+		"CUDA_ERROR_DEVICE_UNAVAILABLE":                errorUnavailable,
 		"CUDA_ERROR_INVALID_IMAGE":                     errorInvalidImage,
 		"CUDA_ERROR_NO_BINARY_FOR_GPU":                 errorNoBinaryForGPU,
 		"CUDA_ERROR_INVALID_PTX":                       errorInvalidPTX,
@@ -85,7 +86,6 @@ func TestConstantsAreThoseOfCUDAsHeader(t *testing.T) {
 		"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR": attributeMajor,
 		"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR": attributeMinor,
 		"CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH":       attributeCooperative,
-		"CU_DEVICE_ATTRIBUTE_MPS_ENABLED":              attributeMPS,
 		"CU_MEMHOSTALLOC_DEVICEMAP":                    hostAllocMapped,
 		"CU_STREAM_NON_BLOCKING":                       streamNonBlocking,
 	} {

@@ -3,6 +3,7 @@ package cuda
 import (
 	"errors"
 	"fmt"
+	"os"
 	"runtime"
 
 	"golang.org/x/sys/unix"
@@ -19,17 +20,28 @@ type Card struct {
 	// Timeout says that the driver ends kernels that run for long, as it does on
 	// a card that drives a display.
 	Timeout bool
-	// MPS says that this process reached an MPS daemon.
-	MPS bool
 
 	driver *driver
 	device int32
+	// cuda is the newest release that the driver supports.
+	cuda release
 }
+
+// A process joins the MPS daemon that it finds through MPSVariable, and runs on
+// its own if it finds none. Caravan's must never join: a kernel that hangs is
+// killed, and killing one client of MPS can hang or corrupt all the others.
+const (
+	MPSVariable = "CUDA_MPS_PIPE_DIRECTORY"
+	NoMPS       = "/nonexistent"
+)
 
 // OpenCard loads the driver library, and checks that the card can keep a kernel resident.
 func OpenCard(library string) (*Card, error) {
 	d, err := loadDriver(library)
 	if err != nil {
+		return nil, err
+	}
+	if err := os.Setenv(MPSVariable, NoMPS); err != nil {
 		return nil, err
 	}
 	c := &Card{driver: d}
@@ -42,7 +54,9 @@ func OpenCard(library string) (*Card, error) {
 
 	var name [256]byte
 	var id [16]byte
-	err = errors.Join(d.DeviceName(&name[0], int32(len(name)), c.device), d.DeviceUUID(&id, c.device))
+	var version int32
+	err = errors.Join(d.DeviceName(&name[0], int32(len(name)), c.device), d.DeviceUUID(&id, c.device), d.Version(&version))
+	c.cuda = release(version)
 	c.UUID = fmt.Sprintf("GPU-%x-%x-%x-%x-%x", id[:4], id[4:6], id[6:8], id[8:10], id[10:])
 	attribute := func(id int32) int {
 		var value int32
@@ -54,8 +68,6 @@ func OpenCard(library string) (*Card, error) {
 	if able := attribute(attributeCooperative) != 0 && attribute(attributeMapsHost) != 0; err == nil && !able {
 		err = fmt.Errorf("%s cannot keep a kernel resident: it lacks cooperative launches or mapped host memory", c.Name)
 	}
-	var mps int32
-	c.MPS = d.DeviceAttribute(&mps, attributeMPS, c.device) == nil && mps != 0 // Older drivers lack the attribute.
 	return c, err
 }
 
@@ -66,7 +78,10 @@ func (c *Card) use(work func() error) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	var context handle
-	if err := c.driver.ContextRetain(&context, c.device); err != nil {
+	switch err := c.driver.ContextRetain(&context, c.device); {
+	case hasCode(err, errorUnavailable):
+		return fmt.Errorf("%s admits no more processes, as when an MPS server holds it: want its compute mode DEFAULT in nvidia-smi: %w", c.Name, err)
+	case err != nil:
 		return err
 	}
 	if err := c.driver.ContextSet(context); err != nil {

@@ -8,104 +8,20 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
 	"runtime"
-	"slices"
 
-	"github.com/ebitengine/purego"
 	"golang.org/x/sys/unix"
 
-	"github.com/nomad-caravan/caravan/driver/internal/engine"
 	"github.com/nomad-caravan/caravan/driver/internal/kernel/program"
 )
 
 //go:embed include
 var headers embed.FS
 
-// nvrtc is the part of libnvrtc that Caravan calls.
-type nvrtc struct {
-	ErrorName func(code int32) string         `symbol:"nvrtcGetErrorString"`
-	Version   func(major, minor *int32) error `symbol:"nvrtcVersion"`
-	ArchCount func(count *int32) error        `symbol:"nvrtcGetNumSupportedArchs"`
-	Archs     func(archs *int32) error        `symbol:"nvrtcGetSupportedArchs"`
-
-	Create  func(program *handle, source, name string, headers int32, texts, names **byte) error `symbol:"nvrtcCreateProgram"`
-	Compile func(program handle, count int32, options **byte) error                              `symbol:"nvrtcCompileProgram"`
-	Destroy func(program *handle) error                                                          `symbol:"nvrtcDestroyProgram"`
-
-	LogSize   func(program handle, bytes *uintptr) error `symbol:"nvrtcGetProgramLogSize"`
-	Log       func(program handle, to *byte) error       `symbol:"nvrtcGetProgramLog"`
-	PTXSize   func(program handle, bytes *uintptr) error `symbol:"nvrtcGetPTXSize"`
-	PTX       func(program handle, to *byte) error       `symbol:"nvrtcGetPTX"`
-	CubinSize func(program handle, bytes *uintptr) error `symbol:"nvrtcGetCUBINSize"`
-	Cubin     func(program handle, to *byte) error       `symbol:"nvrtcGetCUBIN"`
-}
-
-const nvrtcErrorCompilation = 6
-
-// NVRTC is NVIDIA's run-time compiler.
-type NVRTC struct {
-	Version string
-	// Archs are the compute capabilities that it builds for, oldest first.
-	Archs []int
-
-	api nvrtc
-}
-
-// LoadNVRTC loads the library at path.
-func LoadNVRTC(path string) (*NVRTC, error) {
-	if path == "" {
-		return nil, engine.Permanent(errors.New("found no libnvrtc.so: install the CUDA toolkit's NVRTC, or use a .cubin or .ptx from `caravan kernel build`"))
-	}
-	n := new(NVRTC)
-	if err := bind(path, &n.api, func(code int32) string { return n.api.ErrorName(code) }); err != nil {
-		return nil, fmt.Errorf("load NVRTC: %w", err)
-	}
-	var major, minor, count int32
-	if err := errors.Join(n.api.Version(&major, &minor), n.api.ArchCount(&count)); err != nil {
-		return nil, err
-	}
-	archs := make([]int32, count)
-	if err := n.api.Archs(&archs[0]); err != nil {
-		return nil, err
-	}
-	n.Version = fmt.Sprintf("%d.%d", major, minor)
-	for _, arch := range archs {
-		n.Archs = append(n.Archs, int(arch))
-	}
-	// NVRTC asks the loader for this by name, which finds it beside NVRTC only if
-	// it is loaded already. If it is elsewhere, NVRTC finds it or says so.
-	_, _ = purego.Dlopen(filepath.Join(filepath.Dir(path), "libnvrtc-builtins.so."+n.Version), purego.RTLD_NOW)
-	return n, nil
-}
-
-// ForCard builds machine code for a card's own architecture, which an older
-// driver loads too. For a card that is newer than NVRTC it builds PTX.
-func (n *NVRTC) ForCard(arch int) (program.Compiler, error) {
-	for _, known := range slices.Backward(n.Archs) {
-		if known <= arch {
-			return n.Compiler(known, known < arch)
-		}
-	}
-	return n.Compiler(arch, false)
-}
-
-// Compiler builds a cubin for an architecture, or PTX for it and all later ones.
-func (n *NVRTC) Compiler(arch int, ptx bool) (program.Compiler, error) {
-	if !slices.Contains(n.Archs, arch) {
-		return nil, engine.Permanent(fmt.Errorf("NVRTC %s cannot build for sm_%d, only for %v", n.Version, arch, n.Archs))
-	}
-	c := compiler{NVRTC: n, extension: ".cubin", target: fmt.Sprint("sm_", arch), size: n.api.CubinSize, fetch: n.api.Cubin}
-	if ptx {
-		c = compiler{NVRTC: n, extension: ".ptx", target: fmt.Sprint("compute_", arch), size: n.api.PTXSize, fetch: n.api.PTX}
-	}
-	return c, nil
-}
-
 type compiler struct {
 	*NVRTC
 	extension, target string
-	size              func(handle, *uintptr) error
-	fetch             func(handle, *byte) error
 }
 
 func (c compiler) Identity() string  { return fmt.Sprint("nvrtc ", c.Version, c.options("")) }
@@ -146,11 +62,29 @@ func (c compiler) Compile(_ context.Context, dir string) ([]byte, string, error)
 	case err != nil || logErr != nil:
 		return nil, log, errors.Join(err, logErr)
 	}
-	output, err := fetch(unit, c.size, c.fetch)
-	if c.extension == ".ptx" {
-		output = []byte(unix.ByteSliceToString(output))
+
+	ptx, err := fetch(unit, c.api.PTXSize, c.api.PTX)
+	if err != nil {
+		return nil, log, err
 	}
-	return output, log, err
+	if err := checkShared(ptx); err != nil {
+		return nil, fmt.Sprintf("%v\n%s", err, log), program.ErrRejected
+	}
+	if c.extension == ".ptx" {
+		return []byte(unix.ByteSliceToString(ptx)), log, nil
+	}
+	cubin, err := fetch(unit, c.api.CubinSize, c.api.Cubin)
+	return cubin, log, err
+}
+
+var dynamicShared = regexp.MustCompile(`(?m)^\.extern \.shared .* (\S+)\[\];`)
+
+// checkShared reads PTX, since a cubin does not show that it uses dynamic shared memory.
+func checkShared(ptx []byte) error {
+	if match := dynamicShared.FindSubmatch(ptx); match != nil {
+		return fmt.Errorf("%s: %w", match[1], program.ErrDynamicShared)
+	}
+	return nil
 }
 
 func fetch(unit handle, size func(handle, *uintptr) error, get func(handle, *byte) error) ([]byte, error) {

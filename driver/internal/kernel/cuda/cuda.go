@@ -30,8 +30,6 @@ const (
 	idleStay = 2 * time.Millisecond
 	// Well within the seconds that a display's watchdog allows.
 	timeoutStay = 500 * time.Millisecond
-	// MPS has no time slices, so a neighbour's launch waits for the SMs that we hold.
-	mpsStay = 20 * time.Millisecond
 )
 
 // Kernel is a kernel on a card. One goroutine, its owner, makes all CUDA calls
@@ -64,6 +62,8 @@ type Kernel struct {
 type waiter struct {
 	slot *ring.Slot
 	done chan struct{}
+	// beforeLaunch says that it was already waiting at the last launch.
+	beforeLaunch bool
 }
 
 type presence int
@@ -118,7 +118,7 @@ func (k *Kernel) await(slot *ring.Slot) error {
 	if slot.Spin(callerSpin) {
 		return nil
 	}
-	w := waiter{slot, make(chan struct{})}
+	w := waiter{slot: slot, done: make(chan struct{})}
 	select {
 	case k.handover <- w:
 	case <-k.ended:
@@ -190,8 +190,10 @@ func (k *Kernel) rest(timer *time.Timer) (closing bool) {
 func (k *Kernel) yields() bool { return k.shareBytes > 0 || k.card.Timeout }
 
 // overstays reports whether the kernel must leave for a moment, however busy it is.
+// A launch can start late, behind a neighbour, and the loop obeys a stop before it
+// serves. So the kernel always stays for the batches that it was launched for.
 func (k *Kernel) overstays(stay time.Duration) bool {
-	return k.card.Timeout && stay >= timeoutStay || k.card.MPS && k.shareBytes > 0 && stay >= mpsStay
+	return k.card.Timeout && stay >= timeoutStay && !slices.ContainsFunc(k.waiters, func(w waiter) bool { return w.beforeLaunch })
 }
 
 // steer launches the kernel, asks it to leave, and notices when it has.
@@ -239,6 +241,9 @@ func (k *Kernel) launch(now time.Time) error {
 		return fmt.Errorf("launch the kernel: %w", err)
 	}
 	k.presence, k.launched = resident, now
+	for i := range k.waiters {
+		k.waiters[i].beforeLaunch = true
+	}
 	k.log.Trace(LaunchedMessage, "blocks", k.blocks, "threads", k.threads)
 	return nil
 }

@@ -16,6 +16,7 @@ type handle uintptr
 type driver struct {
 	ErrorName func(code int32, name **byte) int32 `symbol:"cuGetErrorName"`
 	Init      func(flags uint32) error            `symbol:"cuInit"`
+	Version   func(version *int32) error          `symbol:"cuDriverGetVersion"`
 
 	DeviceGet       func(device *int32, ordinal int32) error          `symbol:"cuDeviceGet"`
 	DeviceName      func(name *byte, length, device int32) error      `symbol:"cuDeviceGetName"`
@@ -50,6 +51,7 @@ type driver struct {
 
 // Values from cuda.h.
 const (
+	errorUnavailable    = 46
 	errorInvalidImage   = 200
 	errorNoBinaryForGPU = 209
 	errorInvalidPTX     = 218
@@ -63,7 +65,6 @@ const (
 	attributeMajor       = 75
 	attributeMinor       = 76
 	attributeCooperative = 95
-	attributeMPS         = 133
 
 	hostAllocMapped   = 2
 	streamNonBlocking = 1

@@ -57,14 +57,17 @@ func (k *Kernel) prepare(plan program.Plan) error {
 }
 
 func (k *Kernel) load(plan program.Plan) (manifest program.Manifest, err error) {
-	if !strings.EqualFold(filepath.Ext(plan.Path), ".ptx") {
-		if err := program.CheckELF(plan.Path); err != nil {
-			return manifest, engine.Permanent(err)
-		}
-	}
 	image, err := os.ReadFile(plan.Path)
 	if err != nil {
 		return manifest, err
+	}
+	if strings.EqualFold(filepath.Ext(plan.Path), ".ptx") {
+		err = checkShared(image)
+	} else {
+		err = program.CheckELF(plan.Path)
+	}
+	if err != nil {
+		return manifest, engine.Permanent(err)
 	}
 	var module handle
 	switch err := k.driver.ModuleLoad(&module, &append(image, 0)[0]); {

@@ -20,9 +20,15 @@ typedef unsigned long uint64_t;
 #define FLT_MAX 0x1.fffffep127f
 #define FLT_MIN 0x1p-126f
 #define FLT_EPSILON 0x1p-23f
+#define DBL_MAX 0x1.fffffffffffffp1023
+#define DBL_MIN 0x1p-1022
+#define DBL_EPSILON 0x1p-52
 #define M_PI 3.14159265358979323846
-#define INFINITY __uint_as_float(0x7f800000)
-#define NAN __uint_as_float(0x7fc00000)
+// NVRTC's own names are the one spelling that is a constant expression from 12.0 on.
+#define INFINITY __INFINITY__
+#define NAN __NAN__
+#define HUGE_VALF INFINITY
+#define HUGE_VAL double(INFINITY)
 
 namespace caravan::detail {
 
@@ -33,6 +39,8 @@ __device__ inline Chunk load_fresh(const Chunk& at) {
   asm volatile("ld.volatile.v2.u64 {%0, %1}, [%2];" : "=l"(chunk.low), "=l"(chunk.high) : "l"(&at) : "memory");
   return chunk;
 }
+
+__device__ inline unsigned long long load_volatile(const volatile unsigned long long& at) { return at; }
 
 __device__ inline uint64_t load_acquire(const uint64_t& at) {
   uint64_t word;

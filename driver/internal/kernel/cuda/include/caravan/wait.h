@@ -25,7 +25,7 @@ class Barrier {
     const unsigned long long everyone = (atomicAdd(&arrivals_, 1ull) / blocks + 1) * blocks;
     // A volatile read and one fence: an acquiring read would empty the SM's
     // cache on every poll, under a block that is still working.
-    for (uint64_t polls = 0; *static_cast<volatile unsigned long long*>(&arrivals_) < everyone; polls++) back_off(polls);
+    for (uint64_t polls = 0; load_volatile(arrivals_) < everyone; polls++) back_off(polls);
     __threadfence();
   }
 
