@@ -155,6 +155,25 @@ def test_json_in_place_of_binary() -> None:
     np.testing.assert_array_equal(result.as_numpy("y"), rows(3))
 
 
+def test_nan_and_infinity_as_json() -> None:
+    sent = dict(one_of_each())
+    for name in ("FP16", "FP32", "FP64"):
+        values = [[np.nan, np.inf], [-np.inf, 0]]
+        sent[f"in_{name}"] = np.array(values, triton_to_np_dtype(name))
+    sent["in_BYTES"] = np.array([["NaN", '"NaN'], ["[Infinity]", "\\"]], object)
+    inputs, outputs = [], []
+    for name in DATATYPES:
+        inputs.append(tritonclient.http.InferInput(f"in_{name}", [2, 2], name))
+        inputs[-1].set_data_from_numpy(sent[f"in_{name}"], binary_data=False)
+        outputs.append(tritonclient.http.InferRequestedOutput(f"out_{name}", False))
+    with tritonclient.http.InferenceServerClient(ADDR) as client:
+        result = client.infer("identity", inputs, outputs=outputs)
+    for name in DATATYPES:
+        assert "data" in result.get_output(f"out_{name}")
+        got = result.as_numpy(f"out_{name}")
+        np.testing.assert_array_equal(got, sent[f"in_{name}"], strict=True)
+
+
 @pytest.mark.parametrize(
     ("model", "arrays", "cause"),
     [

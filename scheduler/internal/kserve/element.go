@@ -15,15 +15,15 @@ import (
 
 var le = binary.LittleEndian
 
-// JSON has no numbers for these, so they travel as strings, as in Protobuf's JSON.
+// JSON has no numbers for these, so they are written as strings, as in Protobuf's JSON.
 const (
 	textNaN         = `"NaN"`
 	textInfinity    = `"Infinity"`
 	textNegInfinity = `"-Infinity"`
 )
 
-// AppendElement adds one valid JSON value to a tensor's data. It fails if the
-// datatype cannot hold the value; a float is rounded to the nearest.
+// AppendElement adds a value from a [JSONDecoder] to a tensor's data. It fails if
+// the datatype cannot hold the value; a float is rounded to the nearest.
 func AppendElement(data []byte, d tensor.Datatype, value []byte) ([]byte, error) {
 	var bits uint64
 	var ok bool
@@ -39,6 +39,9 @@ func AppendElement(data []byte, d tensor.Datatype, value []byte) ([]byte, error)
 			bits, ok = 1, true
 		}
 	case tensor.FP16, tensor.BF16, tensor.FP32, tensor.FP64:
+		if string(value) == "null" {
+			return nil, fmt.Errorf(`got null, want %s; for a missing value write NaN or "NaN"`, accepts(d))
+		}
 		bits, ok = parseFloat(d, value)
 	default:
 		bits, ok = parseInteger(d, value)

@@ -1,6 +1,7 @@
 package kserve
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"math"
@@ -119,6 +120,36 @@ func TestARequestIsTheSameHoweverItIsWritten(t *testing.T) {
 	}
 }
 
+func TestBareNaNAndInfinityAreNumbers(t *testing.T) {
+	const data = "[NaN,Infinity, -Infinity,0.0]"
+	for datatype, want := range map[string][]byte{
+		"FP16": tensor.Data([]uint16{0x7e00, 0x7c00, 0xfc00, 0}),
+		"BF16": tensor.Data([]uint16{0x7fc0, 0x7f80, 0xff80, 0}),
+		"FP32": tensor.Data([]uint32{0x7fc00000, 0x7f800000, 0xff800000, 0}),
+		"FP64": tensor.Data([]float64{math.NaN(), math.Inf(1), math.Inf(-1), 0}),
+	} {
+		for _, text := range []string{
+			input(datatype, "[4]", data),
+			input(datatype, "[1,4]", "["+data+"]"),
+			fmt.Sprintf(`{"mine":[NaN],"id":"\"\\","inputs":[{"data":%s,"shape":[4],"datatype":%q,"name":"x"}]}`, data, datatype),
+		} {
+			body := []byte(text)
+			got, err := DecodeRequest(body, nil, limit)
+			if err != nil || !bytes.Equal(got.Inputs[0].Data, want) || string(body) != text {
+				t.Errorf("%s: got %v and %v, and the body is now %s", text, got.Inputs, err, body)
+			}
+		}
+	}
+}
+
+func TestAStringThatHoldsNaNIsLeftAlone(t *testing.T) {
+	got, err := DecodeRequest([]byte(`{"mine":NaN,"id":"a\"NaN\\","inputs":[{"name":"-Infinity","datatype":"BYTES","shape":[1],"data":["[NaN]"]}]}`), nil, limit)
+	want := Request{ID: `a"NaN\`, Inputs: []tensor.Tensor{{Name: "-Infinity", Datatype: tensor.Bytes, Shape: tensor.Shape{1}, Data: tensor.AppendString(nil, "[NaN]")}}}
+	if diff := cmp.Diff(want, got); err != nil || diff != "" {
+		t.Error(err, diff)
+	}
+}
+
 func binaryInput(datatype, shape string, size int) string {
 	return fmt.Sprintf(`{"inputs":[{"name":"x","datatype":%q,"shape":%s,"parameters":{"binary_data_size":%d}}]}`, datatype, shape, size)
 }
@@ -149,7 +180,15 @@ var malformed = []struct{ text, binary, want string }{
 	{input("FP32", "[1]", strings.Repeat("[", 1000)), "", "flat or nested as shape [1]"},
 	{input("FP32", "[2]", "[1,null]"), "", `input "x": data: element 1: got null, want a number`},
 	{input("FP32", "[1]", `["1"]`), "", `got "1", want a number`},
-	{input("FP32", "[1]", "[NaN]"), "", "invalid character 'N'"},
+	{input("FP16", "[1]", "[null]"), "", `for a missing value write NaN or "NaN"`},
+	{input("FP32", "[1]", "[nan]"), "", "invalid character 'a'"},
+	{input("FP32", "[1]", "[1NaN]"), "", "got 1NaN, want a number"},
+	{input("FP32", "[1]", "[Infinity1]"), "", "got Infinity1, want a number"},
+	{input("FP32", "[NaN]", "[1]"), "", "shape: got NaN, want an integer"},
+	{input("INT32", "[1]", "[NaN]"), "", "got NaN, want an integer"},
+	{input("INT64", "[1]", "[-Infinity]"), "", "got -Infinity, want an integer"},
+	{input("BYTES", "[1]", "[NaN]"), "", "got NaN, want a string"},
+	{`{"id":NaN}`, "", "id: got NaN, want a string"},
 	{input("FP32", "[1]", "[1e39]"), "", "in the range of FP32"},
 	{input("FP16", "[1]", "[65520]"), "", "in the range of FP16"},
 	{input("BF16", "[1]", "[3.4e38]"), "", "in the range of BF16"},
@@ -312,5 +351,12 @@ func TestDecodingAllocatesNothingForAnElement(t *testing.T) {
 	// The race detector empties pools at random, which costs a few.
 	if few, many := allocations(1), allocations(1000); many > few+10 {
 		t.Errorf("got %v allocations for 1 element, and %v for 1000", few, many)
+	}
+}
+
+func BenchmarkDecodeRequest(b *testing.B) {
+	text := []byte(input("FP32", "[1000]", "["+strings.Repeat("-0.12345678,", 999)+"1]"))
+	for b.Loop() {
+		_, _ = DecodeRequest(text, nil, limit)
 	}
 }

@@ -2,6 +2,7 @@ package kserve
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -20,32 +21,24 @@ const (
 
 var errMembers = fmt.Errorf("an object has over %d members", maxMembers)
 
-// reader walks JSON that is already in memory, without copying it.
-type reader struct {
-	jsontext.Decoder
-	source bytes.Buffer
-}
+// reader reads the parts of a message, within its limits.
+type reader struct{ JSONDecoder }
 
 var readers = sync.Pool{New: func() any { return new(reader) }}
 
 // read lets walk consume the one value that text must hold.
 func read(text []byte, walk func(*reader) error) error {
 	r := readers.Get().(*reader)
-	r.reset(text)
+	r.Reset(text)
 	err := walk(r)
 	if err == nil {
 		if _, end := r.ReadToken(); !errors.Is(end, io.EOF) {
 			err = fmt.Errorf("more follows the JSON; binary data needs the %s header", HeaderJSONLength)
 		}
 	}
-	r.reset(nil)
+	r.Reset(nil)
 	readers.Put(r)
 	return err
-}
-
-func (r *reader) reset(text []byte) {
-	r.source = *bytes.NewBuffer(text)
-	r.Reset(&r.source)
 }
 
 func (r *reader) open(kind jsontext.Kind, want string) error {
@@ -57,6 +50,10 @@ func (r *reader) open(kind jsontext.Kind, want string) error {
 }
 
 func (r *reader) unwanted(want string) error {
+	if r.PeekKind() == '0' {
+		number, err := r.ReadValue()
+		return cmp.Or(err, fmt.Errorf("got %.40s, want %s", []byte(number), want))
+	}
 	token, err := r.ReadToken()
 	switch {
 	case errors.Is(err, io.EOF):
