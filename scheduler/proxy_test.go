@@ -128,6 +128,53 @@ func TestAStreamThatTheServerEndsGetsNothingMore(t *testing.T) {
 	})
 }
 
+func TestAStreamWithAChoiceUnfinishedEndsWithAnError(t *testing.T) {
+	finish := func(indexes ...int) (events string) {
+		for _, i := range indexes {
+			events += fmt.Sprintf(`data: {"choices":[{"delta":{"tool_calls":[{"index":7}]},"finish_reason":"stop","index":%d}]}`+"\n\n", i)
+		}
+		return events
+	}
+	const oneOfTwo = `data: {"choices":[{"index":0,"finish_reason":"stop"},{"index":1,"text":"a","finish_reason":null}]}` + "\n\n"
+	eachKind(t, 1, 1, func(t *testing.T, r *rig, s *chatServers) {
+		for _, test := range []struct {
+			path, params, events string
+			whole                bool
+		}{
+			{chatPath, `"n":2,"messages":[{},{},{}]`, finish(1, 0), true},
+			{chatPath, `"n":2`, oneOfTwo, false},
+			{chatPath, `"n":2`, oneOfTwo + finish(1), true},
+			{chatPath, `"n":2`, finish(0), false},
+			{chatPath, `"n":2.0`, finish(0, 0), false},
+			{chatPath, `"n":3`, finish(0, 2), false},
+			{chatPath, `"n":null`, finish(0), true},
+			{"/v1/completions", `"prompt":["a","b"]`, finish(1), false},
+			{"/v1/completions", `"prompt":[[1,2],[3]],"n":2`, finish(0, 1, 2), false},
+			{"/v1/completions", `"prompt":[[1,2],[3]],"n":2`, finish(3, 1, 0, 2), true},
+			{"/v1/completions", `"prompt":["a",1,2]`, finish(0), true},
+		} {
+			for _, last := range []string{"", doneEvent} {
+				replies := make(chan reply, 1)
+				go func() {
+					replies <- r.do(t.Context(), http.MethodPost, test.path, `{"model":"m","stream":true,`+test.params+"}")
+				}()
+				u := s.next(t)
+				u.send(test.events, last)
+				u.finish()
+				got := <-replies
+				rest, passed := strings.CutPrefix(got.body, test.events)
+				if !passed || test.whole && rest != last {
+					t.Errorf("%s: got %q from %q", test.params, got.body, test.events+last)
+				}
+				if !test.whole {
+					got.body = rest
+					got.wantOpenAIError(t, http.StatusOK, u.server) // And nothing else, such as [DONE].
+				}
+			}
+		}
+	})
+}
+
 func TestACallIsTriedElsewhereIfNothingWasSent(t *testing.T) {
 	for name, fail := range map[string]func(*upstream){
 		"reset":         (*upstream).drop,

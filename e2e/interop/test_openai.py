@@ -119,6 +119,14 @@ def test_a_chat_is_the_same_streamed_or_not(model: str) -> None:
     assert streamed.usage.total_tokens == whole.usage.total_tokens
 
 
+def test_a_stream_of_several_prompts_and_choices_is_whole() -> None:
+    stream = client.completions.create(
+        model="stories", prompt=[OPENING, "Lily"], n=2, max_tokens=4, stream=True
+    )
+    finished = [c.index for chunk in stream for c in chunk.choices if c.finish_reason]
+    assert sorted(finished) == [0, 1, 2, 3]
+
+
 @every_kind
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_prompt_past_the_context_is_a_bad_request(model: str, stream: bool) -> None:

@@ -167,7 +167,7 @@ func serverError(outcome api.Outcome, server dispatch.Server, did, words string)
 
 // stream sends nothing, not even the header, until there is an event. Until then the call can be tried again.
 func (r *relay) stream(server dispatch.Server, resp *http.Response) model.CallResult {
-	var seen tally
+	seen := tally{choices: openai.NewChoices(r.route, r.in)}
 	defer func() {
 		// A stream has no usage if it is cut, or its client asked for none. To ask in its stead would change what it gets.
 		r.meter.Usage(cmp.Or(seen.usage, openai.Usage{CompletionTokens: seen.tokens}))
@@ -175,24 +175,32 @@ func (r *relay) stream(server dispatch.Server, resp *http.Response) model.CallRe
 	scanner := bufio.NewScanner(resp.Body)
 	scanner.Buffer(nil, openai.MaxEventBytes)
 	scanner.Split(openai.SplitEvents)
-	for scanner.Scan() {
+	for !seen.endedEarly() && scanner.Scan() {
+		events := scanner.Bytes()
+		for data := range openai.Data(events) { // A comment is no progress.
+			r.progress()
+			seen.add(data, &r.meter)
+		}
+		if seen.endedEarly() { // A client reads nothing after [DONE], and would miss the error.
+			events = openai.BeforeDone(events)
+		}
 		if r.events == nil {
 			r.copyHeader(resp)
 			r.events = openai.NewEventWriter(r.w, r.stall)
 		}
-		if _, err := r.events.Write(scanner.Bytes()); err != nil {
+		if _, err := r.events.Write(events); err != nil {
 			return model.CallResult{Err: err}
-		}
-		for data := range openai.Data(scanner.Bytes()) { // A comment is no progress.
-			r.progress()
-			seen.add(data, &r.meter)
 		}
 	}
 	switch err := scanner.Err(); {
 	case seen.failure != "":
 		r.told = true
 		return model.CallResult{Fate: model.Failed, Err: serverError(api.Failed, server, "sent an error", seen.failure)}
-	case !seen.done && (err != nil || !seen.finished): // Some servers never send [DONE].
+	case seen.endedEarly():
+		// This does not count against the replica, or any client could discredit a server that ignores n.
+		return model.CallResult{Err: api.Errorf(api.Failed, "replica %s ended its answer with %d of %d choices finished",
+			server.Name, seen.choices.Finished(), seen.choices.Asked)}
+	case !seen.done && (err != nil || !seen.choices.AllFinished()): // Some servers never send [DONE].
 		return r.broken(server, cmp.Or(err, io.ErrUnexpectedEOF))
 	}
 	return model.CallResult{Fate: model.Served, Streaming: seen.last.Sub(seen.first), Gaps: seen.tokens - 1}
@@ -200,11 +208,18 @@ func (r *relay) stream(server dispatch.Server, resp *http.Response) model.CallRe
 
 // tally is what has passed in a stream.
 type tally struct {
-	tokens         int
-	first, last    time.Time
-	usage          openai.Usage
-	finished, done bool
-	failure        string
+	tokens      int
+	first, last time.Time
+	usage       openai.Usage
+	choices     openai.Choices
+	done        bool
+	failure     string
+}
+
+// endedEarly reports whether [DONE] has come with a choice unfinished, and no word of why.
+// It finishes a lone choice, since some servers never give a finish_reason.
+func (t *tally) endedEarly() bool {
+	return t.done && t.failure == "" && t.choices.Asked > 1 && !t.choices.AllFinished()
 }
 
 func (t *tally) add(data []byte, meter *dispatch.Meter) {
@@ -218,7 +233,7 @@ func (t *tally) add(data []byte, meter *dispatch.Meter) {
 		t.first = cmp.Or(t.first, t.last)
 		meter.Token(t.last)
 	}
-	t.finished = t.finished || openai.HasFinish(data)
+	t.choices.Add(data)
 	if usage, found := openai.FindUsage(data); found { // A server may give the running total in every event.
 		t.usage = usage
 	}

@@ -44,9 +44,6 @@ func HasToken(data []byte) bool {
 	return hasText(data, `content"`) || hasText(data, `"text"`) || hasText(data, `"reasoning"`) || hasText(data, `"arguments"`)
 }
 
-// HasFinish reports whether an event's data gives a reason why the text has ended.
-func HasFinish(data []byte) bool { return hasText(data, `"finish_reason"`) }
-
 func hasText(data []byte, nameEnd string) bool {
 	for value := range valuesOf(data, nameEnd) {
 		if len(value) > 1 && value[0] == '"' && value[1] != '"' {
@@ -56,7 +53,7 @@ func hasText(data []byte, nameEnd string) bool {
 	return false
 }
 
-// IsDone reports whether an event's data says that the stream is whole.
+// IsDone reports whether an event's data says that the server has no more to send.
 func IsDone(data []byte) bool { return string(data) == "[DONE]" }
 
 // IsError reports whether an event's data is a server's account of a failure.
@@ -95,6 +92,23 @@ func Data(events []byte) iter.Seq[[]byte] {
 	}
 }
 
+// BeforeDone returns the events that come before [DONE].
+func BeforeDone(events []byte) []byte {
+	end := 0
+	for line := range bytes.Lines(events) {
+		if isDoneLine(line) {
+			break
+		}
+		end += len(line)
+	}
+	return events[:end]
+}
+
+func isDoneLine(line []byte) bool {
+	data, ok := bytes.CutPrefix(line, []byte("data:"))
+	return ok && IsDone(bytes.TrimSpace(data))
+}
+
 // MaxEventBytes bounds an event that is read.
 const MaxEventBytes = 16 << 20
 
@@ -106,7 +120,7 @@ func SplitEvents(text []byte, atEOF bool) (advance int, events []byte, err error
 			return end + 1, text[:end+1], nil
 		}
 	}
-	if data, ok := bytes.CutPrefix(text, []byte("data:")); ok && atEOF && IsDone(bytes.TrimSpace(data)) {
+	if atEOF && isDoneLine(text) {
 		return len(text), text, nil
 	}
 	return 0, nil, nil

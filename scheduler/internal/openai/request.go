@@ -41,6 +41,7 @@ type Request struct {
 	Mistake error
 
 	modelFrom, modelTo int // in Body
+	n                  jsontext.Value
 }
 
 // ParseRequest reads a body without copying it. An error is a [*ParamError] if one field is to blame.
@@ -54,6 +55,8 @@ func ParseRequest(route Route, body []byte) (Request, error) {
 			model, r.modelFrom, r.modelTo = value, from, to
 		case string(name) == "stream":
 			stream = value
+		case string(name) == "n":
+			r.n = value
 		case string(name) == "priority" && string(value) != "0" && value[0] != 'n':
 			r.HasPriority = true
 		case route == Completions && string(name) == "prompt", route == Chat && string(name) == "messages":
