@@ -107,7 +107,8 @@ func TestInferReadsEveryFormat(t *testing.T) {
 		"[1,[2]]":                    "!nested unevenly",
 		"[1,2,\n3,4,]":               "!line 2: not valid JSON",
 		"[1,2,3,4":                   "!not valid JSON",
-		"[1,2,3,4]\n[5,6,7,8]":       "!more follows the JSON",
+		"[1,2,3,4.5]\n[5,6,7,8]":     two,
+		"[1,2,3,4] and so on":        "!more follows the JSON",
 		`[1,2,"three",4]`:            `!got "three", want a number`,
 		`{"z":[1]}`:                  `!no input "z"; it takes "x" (FP32 [-1, 2, 2])`,
 		strings.Repeat("[", 100_000): "!nest more than 32 deep",
@@ -123,10 +124,73 @@ func TestInferReadsEveryFormat(t *testing.T) {
 	r.wantInfer(t, "nan,inf,-inf,1", "y_0,y_1,y_2,y_3\nNaN,Infinity,-Infinity,1\n", "x=-", "--format", "csv")
 	for flag, want := range map[string]string{
 		"--priority=urgent": "!--priority", "--rows=-1": "!--rows", "--parallel=0": "!--parallel", "--format=xml": "!--format",
-		"--decimal=x": "!--decimal", "--delimiter=ab": "!--delimiter", "--columns=1": "!--columns is for CSV", "q=q.npy": `!no input "q"`, "gone.csv": "!gone.csv: no such file",
+		"--skip=0": "!--skip", "--decimal=x": "!--decimal", "--delimiter=ab": "!--delimiter", "--columns=1": "!--columns is for CSV", "q=q.npy": `!no input "q"`, "gone.csv": "!gone.csv: no such file",
 	} {
 		r.wantInfer(t, "", want, "[1,2,3,4]", flag)
 	}
+}
+
+func TestInferReadsJSONLines(t *testing.T) {
+	r := startModel(t, echoing(tensor.FP32, 32, 2), echo)
+	const two = `{"y":[[1,2],[3,4.5]]}`
+	for stdin, want := range map[string]string{
+		`{"a":1,"b":2}` + "\r\n\r\n" + `{"b":4.5,"a":3}`:   two,
+		`{"x_1":2,"x_0":1}` + "\n" + `{"x_1":4.5,"x_0":3}`: two,
+		`{"x":[1,2]}` + "\n" + `{"x":[3,4.5]}`:             two,
+		`{"row":[1,2]}` + "\n" + `{"row":[3,4.5]}`:         two,
+		`[{"a":1,"b":2},` + "\n" + `{"a":3,"b":4.5}]`:      two,
+		`{"a":1,"b":2}`: `{"y":[[1,2]]}`,
+
+		`{"a":1,"b":2}` + "\n" + `{"a":3}`:             `!line 2, column 2 ("b"): the key is missing`,
+		`{"a":1,"b":2}` + "\n{}":                       `!line 2, column 1 ("a"): the key is missing`,
+		`{"a":1,"b":2}` + "\n" + `{"a":3,"b":4,"c":5}`: "!3 columns do not fit",
+		`{"a":1,"b":2}` + "\n" + `{"a":3,"b":null}`:    `!line 2, column 2 ("b"): got null, want a number in the range of FP32; for a missing value write NaN`,
+		`{"a":1,"b":2}` + "\n\n" + `{"a":3,"b"`:        "!line 3: not valid JSON",
+		`{"a":1,"b":2}` + "\n[3,4]":                    "!line 2 is not like line 1",
+		"[1,2]\n[3]":                                   "!line 2, column 1 (\"x\"): an array has 1 entries",
+		"[1,2]\nnull\n[3,4]":                           "!line 2",
+	} {
+		r.wantInfer(t, stdin, want)
+	}
+	r.wantInfer(t, `{"id":7,"v":[1,2]}`, `{"y":[[1,2]]}`, "--columns=v")
+	r.wantInfer(t, "[1,2]\n[]\n[3,4.5]", two, "--skip=2")
+}
+
+func TestInferSaysWhatItLeavesOut(t *testing.T) {
+	r := startModel(t, echoing(tensor.FP32, 32, 2), echo)
+	t.Chdir(t.TempDir())
+	for name, file := range map[string]struct{ content, leftOut string }{
+		"a.jsonl": {`{"id":7,"x":[1,2]}`, `column 1 ("id")`},
+		"b.jsonl": {`{"a":1,"who":"Ann","b":2}`, `column 2 ("who")`},
+		"c.csv":   {"Survey,,\n,a,b\n0,1,2\n", "the title on line 1; the index in column 1"},
+	} {
+		saveFile(t, name, file.content)
+		var stderr bytes.Buffer
+		got, err := runInfer(t.Context(), t, r.addr, "", &stderr, name, "--format=csv")
+		if got != "y_0,y_1\n1,2\n" || err != nil || stderr.String() != name+": left out "+file.leftOut+"\n" {
+			t.Errorf("%s: got %q, %v and %q", name, got, err, &stderr)
+		}
+	}
+}
+
+func TestInferReadsNaNAsPythonAndRWriteIt(t *testing.T) {
+	r := startModel(t, echoing(tensor.FP32, 32, 3), echo)
+	for _, stdin := range []string{
+		"[NaN, Infinity, -Infinity]",
+		`{"x": [[NaN, Infinity, -Infinity]]}`,
+		`{"a": NaN, "b": Infinity, "c": -Infinity}`,
+		`{"id":"a","parameters":{"mine":NaN},"inputs":[{"name":"x","datatype":"FP32","shape":[1,3],"data":[NaN,Infinity,-Infinity]}]}`,
+		`"a" "b" "c"` + "\nNA Inf -Inf\n",
+	} {
+		r.wantInfer(t, stdin, "y_0,y_1,y_2\nNaN,Infinity,-Infinity\n", "--format=csv")
+	}
+}
+
+func TestInferAnswersAnEmptyText(t *testing.T) {
+	r := startModel(t, echoing(tensor.Bytes, 32), echo)
+	r.wantInfer(t, "x\nfirst\n\"\"\nthird\n", "y\nfirst\n\"\"\nthird\n", "--format=csv")
+	r.wantInfer(t, `{"x":"NaN"}`+"\n"+`{"x":""}`, `{"y":["NaN",""]}`)
+	r.wantInfer(t, `{"x":"a"}`+"\n"+`{"x":NaN}`, "!got NaN, want a string")
 }
 
 func TestInferSeveralInputsAndOutputs(t *testing.T) {
@@ -146,6 +210,7 @@ func TestInferSeveralInputsAndOutputs(t *testing.T) {
 	r.wantInfer(t, `["a,\"b\"","7"]`, want, "-", "x=x.npy")
 	r.wantInfer(t, "note,x_0,x_1\n\"a,\"\"b\"\"\",1,2\n7,3,4\n", want)
 	r.wantInfer(t, "id,text,p,q\n0,\"a,\"\"b\"\"\",1,2\n1,7,3,4\n", want, "--columns", "note=text", "--columns", "x=p..q")
+	r.wantInfer(t, `{"x":[1,2],"note":"a,\"b\""}`+"\n"+`{"x":[3,4],"note":"7"}`, want)
 	r.wantInfer(t, "", "!say which input it is for", "x.npy")
 	r.wantInfer(t, "", `!nothing was given for "note"`, "x=x.npy")
 	r.wantInfer(t, "", `!input "note" has 1 rows, but "x" has 2`, "x=x.npy", `note=["a"]`)

@@ -43,7 +43,7 @@ func Command() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "infer MODEL [[INPUT=]FILE... | PROMPT]",
 		Short: "Send JSON, .npy, CSV or a prompt to a model, and write its answers",
-		Long: `Send JSON, .npy or CSV to a model, and write its answers in the rows' order.
+		Long: `Send JSON, JSON Lines, .npy or CSV to a model, and write its answers in the rows' order.
 
 A FILE may also be JSON itself, or - for standard input, which is the default.
 A language model takes a PROMPT, or a FILE that holds one, and its answer is streamed.
@@ -67,7 +67,8 @@ The scheduler is at CARAVAN_ADDR, and is sent CARAVAN_TOKEN.`,
 	f := cmd.Flags()
 	f.StringArrayVarP(&o.outputs, "output", "o", nil, "write all outputs, or one, to `[OUTPUT=]FILE`; may repeat (default standard output)")
 	f.StringVar(&o.format, "format", "", "write json, csv or npy (default by the file's extension, else json)")
-	f.StringArrayVar(&o.columns, "columns", nil, "CSV: take `[INPUT=]LIST`, by name or number from 1, as in p0..p63 or 1,4..6; may repeat")
+	f.StringArrayVar(&o.columns, "columns", nil, "CSV and JSON Lines: take `[INPUT=]LIST`, by name or number from 1, as in p0..p63 or 1,4..6; may repeat")
+	f.StringSliceVar(&o.dialect.Skip, "skip", nil, "CSV and JSON Lines: leave out these `LINES`, as in 1..3,20; empty stands for all empty rows")
 	f.BoolVar(&header, "header", false, "CSV: the first row names the columns; --header=false if it does not (default detected)")
 	f.StringVar(&o.dialect.Delimiter, "delimiter", "", "CSV: the `character` between cells, or tab or space (default detected)")
 	f.StringVar(&o.dialect.Decimal, "decimal", "", "CSV: the decimal `mark`, . or , (default detected)")
@@ -138,7 +139,7 @@ func (o *options) tensors(cmd *cobra.Command, s sender, name string, args []stri
 	}
 	var memory mappings
 	defer memory.close()
-	in := inputs{options: o, model: model, stdin: cmd.InOrStdin(), memory: &memory}
+	in := inputs{options: o, model: model, stdin: cmd.InOrStdin(), stderr: cmd.ErrOrStderr(), memory: &memory}
 	if err := in.read(cmd.Context(), args); err != nil {
 		return err
 	}

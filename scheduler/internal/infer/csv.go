@@ -14,52 +14,13 @@ import (
 	"github.com/nomad-caravan/caravan/scheduler/internal/kserve"
 )
 
-// decodeCSV reads a row of each input from each row of the file.
-func (in *inputs) decodeCSV(text []byte, specs []spec) ([]tensor.Tensor, error) {
-	wants, err := in.wants(specs)
-	if err != nil {
-		return nil, err
-	}
-	blocks, err := table.Read(string(text), in.dialect, wants)
-	if err != nil {
-		return nil, err
-	}
-	tensors := make([]tensor.Tensor, len(specs))
-	for i, block := range blocks {
-		t := tensor.Tensor{Name: specs[i].Name, Datatype: specs[i].Datatype, Shape: tensor.Shape{int64(block.Rows()), int64(block.Columns())}}
-		err := block.Each(func(cell string) (err error) {
-			t.Data, err = appendCell(t.Data, t.Datatype, cell)
-			return err
-		})
-		if tensors[i] = t; err != nil {
-			return nil, err
-		}
-	}
-	return tensors, nil
-}
-
-func (in *inputs) wants(specs []spec) ([]table.Want, error) {
-	var wants []table.Want
-	for _, s := range specs {
-		wants = append(wants, table.Want{Name: s.Name, Text: s.Datatype == tensor.Bytes, Accepts: func(rows, columns int) error {
-			if _, ok := fitShape(tensor.Shape{int64(rows), int64(columns)}, s.Shape); !ok {
-				return fmt.Errorf("%d columns do not fit input %s", columns, describe([]spec{s}))
-			}
-			return nil
-		}})
-	}
-	for _, flag := range in.columns {
-		meant, list, named := cutName(flag, in.model.Inputs)
-		if !named {
-			if meant = specs; len(specs) > 1 {
-				return nil, fmt.Errorf("--columns %s: say which input they are for, as INPUT=LIST; the model takes %s", flag, describe(specs))
-			}
-		}
-		if i := find(specs, meant[0].Name); i >= 0 {
-			wants[i].Columns = append(wants[i].Columns, strings.Split(list, ",")...)
-		}
-	}
-	return wants, nil
+func csvTensor(block table.Block, s spec) (tensor.Tensor, error) {
+	t := tensor.Tensor{Name: s.Name, Datatype: s.Datatype, Shape: tensor.Shape{int64(block.Rows()), int64(block.Columns())}}
+	err := block.Each(func(cell string) (err error) {
+		t.Data, err = appendCell(t.Data, t.Datatype, cell)
+		return err
+	})
+	return t, err
 }
 
 var booleans = map[string]string{"true": "true", "1": "true", "false": "false", "0": "false"}
@@ -74,6 +35,10 @@ func appendCell(data []byte, d tensor.Datatype, cell string) ([]byte, error) {
 	case tensor.Bool:
 		if value, ok := booleans[strings.ToLower(cell)]; ok {
 			cell = value
+		}
+	case tensor.FP16, tensor.BF16, tensor.FP32, tensor.FP64:
+		if cell == "NA" { // R's missing value, which in R is a NaN too.
+			cell = "NaN"
 		}
 	}
 	return kserve.AppendElement(data, d, []byte(cell))
@@ -104,7 +69,12 @@ func writeCSV(w *bufio.Writer, response kserve.Response) error {
 				record = append(record, takeCell(&outputs[i]))
 			}
 		}
-		err = out.Write(record)
+		if len(record) == 1 && record[0] == "" { // The writer would leave a blank line, which readers pass over.
+			out.Flush()
+			_, err = w.WriteString(`""` + "\n")
+		} else {
+			err = out.Write(record)
+		}
 	}
 	out.Flush()
 	return err

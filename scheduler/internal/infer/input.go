@@ -51,6 +51,7 @@ type inputs struct {
 	*options
 	model  kserve.ModelMetadata
 	stdin  io.Reader
+	stderr io.Writer
 	memory *mappings
 
 	// request has the model's shapes, but the files' datatypes.
@@ -58,8 +59,8 @@ type inputs struct {
 	// isV2 means that it came as a whole KServe request, and is answered in kind.
 	isV2  bool
 	files []os.FileInfo
-	// readCSV means that --columns had something to apply to.
-	readCSV bool
+	// readTable means that --columns had something to apply to.
+	readTable bool
 }
 
 func (in *inputs) read(ctx context.Context, args []string) error {
@@ -81,8 +82,8 @@ func (in *inputs) read(ctx context.Context, args []string) error {
 	switch missing := in.missing(); {
 	case len(missing) > 0:
 		return fmt.Errorf("nothing was given for %s; add INPUT=FILE", describe(missing))
-	case len(in.columns) > 0 && !in.readCSV:
-		return errors.New("--columns is for CSV, and no file is")
+	case len(in.columns) > 0 && !in.readTable:
+		return errors.New("--columns is for CSV and JSON Lines, and no file is either")
 	}
 	first := in.request.Inputs[0]
 	for _, t := range in.request.Inputs {
@@ -102,7 +103,7 @@ func (in *inputs) readSource(ctx context.Context, source string, specs []spec) e
 	if err != nil {
 		return err
 	}
-	tensors, err := in.decode(strings.ToLower(filepath.Ext(label)), data, specs)
+	tensors, err := in.decode(label, data, specs)
 	for i := 0; err == nil && i < len(tensors); i++ {
 		err = in.add(tensors[i])
 	}
@@ -152,7 +153,8 @@ func looksLikeJSON(text []byte) bool {
 	return len(text) > 0 && (text[0] == '[' || text[0] == '{')
 }
 
-func (in *inputs) decode(extension string, data []byte, specs []spec) ([]tensor.Tensor, error) {
+func (in *inputs) decode(label string, data []byte, specs []spec) ([]tensor.Tensor, error) {
+	extension := strings.ToLower(filepath.Ext(label))
 	if extension == ".npy" || bytes.HasPrefix(data, []byte(npy.Magic)) {
 		s, err := only(specs)
 		if err != nil {
@@ -163,6 +165,7 @@ func (in *inputs) decode(extension string, data []byte, specs []spec) ([]tensor.
 		return []tensor.Tensor{t}, err
 	}
 	text, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
+	isJSON := extension == ".json" || extension != ".csv" && looksLikeJSON(text)
 	switch {
 	case err != nil:
 		return nil, err
@@ -170,11 +173,14 @@ func (in *inputs) decode(extension string, data []byte, specs []spec) ([]tensor.
 		return nil, errors.New("it is empty")
 	case bytes.IndexByte(text, 0) >= 0:
 		return nil, errors.New("it is not JSON, .npy or CSV; save a spreadsheet as CSV, and an array with numpy.save")
-	case extension == ".json", extension != ".csv" && looksLikeJSON(text):
+	case isJSON && isV2(text):
+		return in.decodeV2(text)
+	case extension == ".jsonl", extension == ".ndjson", isJSON && in.isJSONLines(text):
+		return in.decodeTable(jsonLinesFormat, label, text, specs)
+	case isJSON:
 		return in.decodeJSON(text, specs)
 	}
-	in.readCSV = true
-	return in.decodeCSV(text, specs)
+	return in.decodeTable(csvFormat, label, text, specs)
 }
 
 func only(specs []spec) (spec, error) {

@@ -14,15 +14,23 @@ import (
 	"github.com/nomad-caravan/caravan/scheduler/internal/kserve"
 )
 
-// decodeJSON reads a KServe request, an object of arrays by input, or one array.
+func newDecoder(text []byte) *kserve.JSONDecoder {
+	d := new(kserve.JSONDecoder)
+	d.Reset(text)
+	return d
+}
+
+// decodeV2 reads a KServe request.
+func (in *inputs) decodeV2(text []byte) (tensors []tensor.Tensor, err error) {
+	request, err := kserve.DecodeRequest(text, nil, math.MaxInt)
+	tensors, request.Inputs = request.Inputs, in.request.Inputs
+	in.request, in.isV2 = request, true
+	return tensors, err
+}
+
+// decodeJSON reads an object of arrays by input, or one array.
 func (in *inputs) decodeJSON(text []byte, specs []spec) (tensors []tensor.Tensor, err error) {
-	if isV2(text) {
-		request, err := kserve.DecodeRequest(text, nil, math.MaxInt)
-		tensors, request.Inputs = request.Inputs, in.request.Inputs
-		in.request, in.isV2 = request, true
-		return tensors, err
-	}
-	d := jsontext.NewDecoder(bytes.NewBuffer(text))
+	d := newDecoder(text)
 	if d.PeekKind() == '{' {
 		tensors, err = in.readObject(d)
 	} else if s, notOne := only(specs); notOne != nil {
@@ -33,7 +41,7 @@ func (in *inputs) decodeJSON(text []byte, specs []spec) (tensors []tensor.Tensor
 	}
 	if err == nil {
 		if _, end := d.ReadToken(); !errors.Is(end, io.EOF) {
-			err = errors.New("more follows the JSON; put several rows in one array")
+			err = errors.New("more follows the JSON; put several rows in one array, or one on each line")
 		}
 	}
 	if err != nil {
@@ -48,7 +56,7 @@ func (in *inputs) decodeJSON(text []byte, specs []spec) (tensors []tensor.Tensor
 
 // isV2 looks for "inputs" that holds objects, since a tensor may have that name too.
 func isV2(text []byte) bool {
-	d := jsontext.NewDecoder(bytes.NewBuffer(text))
+	d := newDecoder(text)
 	if token, _ := d.ReadToken(); token.Kind() != '{' {
 		return false
 	}
@@ -64,7 +72,7 @@ func isV2(text []byte) bool {
 	return false
 }
 
-func (in *inputs) readObject(d *jsontext.Decoder) (tensors []tensor.Tensor, err error) {
+func (in *inputs) readObject(d *kserve.JSONDecoder) (tensors []tensor.Tensor, err error) {
 	_, err = d.ReadToken()
 	for err == nil && d.PeekKind() != '}' {
 		name, err := d.ReadToken()
@@ -85,7 +93,7 @@ func (in *inputs) readObject(d *jsontext.Decoder) (tensors []tensor.Tensor, err 
 	return tensors, err
 }
 
-func readArray(d *jsontext.Decoder, s spec) (tensor.Tensor, error) {
+func readArray(d *kserve.JSONDecoder, s spec) (tensor.Tensor, error) {
 	r := arrayReader{decoder: d, Tensor: tensor.Tensor{Name: s.Name, Datatype: s.Datatype, Shape: tensor.Shape{}}}
 	if err := r.value(0); err != nil {
 		return r.Tensor, fmt.Errorf("input %q: %w", s.Name, err)
@@ -95,7 +103,7 @@ func readArray(d *jsontext.Decoder, s spec) (tensor.Tensor, error) {
 
 // arrayReader takes a shape from the first array at each depth, and holds the others to it.
 type arrayReader struct {
-	decoder *jsontext.Decoder
+	decoder *kserve.JSONDecoder
 	tensor.Tensor
 }
 

@@ -34,11 +34,22 @@ func (w Want) asksFor(name string, orNamesake bool) bool {
 	})
 }
 
+// accepts says why the columns will not do for a want. The shape of arrays is left to the caller.
+func (t *table) accepts(w Want, columns []int) error {
+	switch {
+	case !t.holdsArrays(columns):
+		return w.Accepts(len(t.rows), len(columns))
+	case len(columns) > 1:
+		return fmt.Errorf("input %q cannot take an array and other keys too", w.Name)
+	}
+	return nil
+}
+
 // choose returns the columns for a want. If it is the only one, it may have them all.
-func (t *table) choose(w Want, used []int, alone bool) ([]int, error) {
-	accept := func(columns []int) error { return w.Accepts(len(t.rows), len(columns)) }
+func (t *table) choose(w Want) ([]int, error) {
+	accept := func(columns []int) error { return t.accepts(w, columns) }
 	if w.Columns != nil {
-		columns, err := t.resolve(w.Columns, used)
+		columns, err := t.resolve(w.Columns)
 		if err == nil {
 			err = accept(columns)
 		}
@@ -47,8 +58,8 @@ func (t *table) choose(w Want, used []int, alone bool) ([]int, error) {
 		}
 		return columns, nil
 	}
-	all := t.valueColumns(used, w.Text)
-	namesakes := t.inOrder(slices.DeleteFunc(slices.Clone(used), func(column int) bool { return !w.namesake(t.header.cell(column)) }))
+	all, alone := t.valueColumns(w.Text), len(t.wants) == 1
+	namesakes := t.inOrder(t.usedExcept(func(column int) bool { return !w.namesake(t.header.cell(column)) }))
 	switch {
 	case len(namesakes) > 1 && accept(namesakes) == nil:
 		return namesakes, nil
@@ -60,28 +71,23 @@ func (t *table) choose(w Want, used []int, alone bool) ([]int, error) {
 		return all, nil
 	case len(namesakes) == 1 && accept(namesakes) == nil:
 		return namesakes, nil
-	case alone && t.delimiter == ',' && len(used) == 2 && accept(used[:1]) == nil:
+	case alone && t.delimiter == ',' && len(t.used) == 2 && accept(t.used[:1]) == nil:
 		return nil, fmt.Errorf("%w; choose one with --columns, or if commas are decimal marks, give --delimiter ';'", accept(all))
 	case alone:
-		return nil, fmt.Errorf("%w; choose with --columns among %s", accept(all), t.listColumns(used))
+		return nil, fmt.Errorf("%w; choose with --columns among %s", accept(all), t.listColumns())
 	}
-	return nil, fmt.Errorf("no columns are named after input %q and fit it; choose with --columns %s=LIST among %s", w.Name, w.Name, t.listColumns(used))
+	return nil, fmt.Errorf("no columns are named after input %q and fit it; choose with %s among %s", w.Name, t.flagFor(w), t.listColumns())
 }
 
-// valueColumns leaves out the index that pandas and R write, and among numbers, columns of notes.
-func (t *table) valueColumns(used []int, text bool) []int {
-	if t.header.cells == nil || len(used) == 1 {
-		return used
-	}
-	values := slices.DeleteFunc(slices.Clone(used), func(column int) bool {
-		holds := func(matches func(string) bool) bool {
-			return slices.ContainsFunc(t.rows, func(r record) bool { return matches(r.cell(column)) })
-		}
-		notes := !text && !holds(looksLikeValue) && holds(func(cell string) bool { return cell != "" })
-		return notes || column == used[0] && t.header.cell(column) == ""
-	})
-	if len(values) == 0 {
-		return used
+func (t *table) usedExcept(excluded func(column int) bool) []int {
+	return slices.DeleteFunc(slices.Clone(t.used), excluded)
+}
+
+// valueColumns leaves out an index, and among numbers, columns of words.
+func (t *table) valueColumns(text bool) []int {
+	values := t.usedExcept(func(column int) bool { return t.isIndex(column) || !text && t.holdsWords(column) })
+	if t.header.cells == nil || len(values) == 0 {
+		return t.used
 	}
 	return values
 }
@@ -103,61 +109,62 @@ func (t *table) inOrder(columns []int) []int {
 	for _, column := range columns {
 		first, _ := t.numbered(columns[0])
 		stem, n := t.numbered(column)
-		if numbers[column] = n; stem == "" || stem != first {
+		if stem == "" || stem != first {
 			return columns
 		}
+		numbers[column] = n
 	}
 	return slices.SortedStableFunc(slices.Values(columns), func(a, b int) int { return numbers[a] - numbers[b] })
 }
 
 // series returns the columns of a range such as p0..p63, wherever they stand, or none for any other range.
-func (t *table) series(from, to int, used []int) []int {
+func (t *table) series(from, to int) []int {
 	stem, first := t.numbered(from)
 	toStem, last := t.numbered(to)
 	if stem == "" || stem != toStem {
 		return nil
 	}
-	return t.inOrder(slices.DeleteFunc(slices.Clone(used), func(column int) bool {
+	return t.inOrder(t.usedExcept(func(column int) bool {
 		own, n := t.numbered(column)
 		return own != stem || n < first || n > last
 	}))
 }
 
-func (t *table) resolve(items []string, used []int) (columns []int, err error) {
+func (t *table) resolve(items []string) (columns []int, err error) {
 	for _, item := range items {
 		ends := strings.SplitN(item, "..", 2)
-		from, err := t.column(ends[0], used)
+		from, err := t.column(ends[0])
 		if err != nil {
 			return nil, err
 		}
-		to, err := t.column(ends[len(ends)-1], used)
+		to, err := t.column(ends[len(ends)-1])
 		if err != nil {
 			return nil, err
 		}
-		if series := t.series(from, to, used); len(series) > 0 && !isNumber(strings.TrimSpace(ends[0])) {
+		if series := t.series(from, to); len(series) > 0 && !isNumber(strings.TrimSpace(ends[0])) {
 			columns = append(columns, series...)
 			continue
 		}
 		if to < from {
 			return nil, fmt.Errorf("%s runs backwards", item)
 		}
-		columns = append(columns, slices.DeleteFunc(slices.Clone(used), func(column int) bool { return column < from || column > to })...)
+		columns = append(columns, t.usedExcept(func(column int) bool { return column < from || column > to })...)
 	}
 	return columns, nil
 }
 
 // column takes a number as a position, even where the header's names are numbers.
-func (t *table) column(name string, used []int) (int, error) {
+func (t *table) column(name string) (int, error) {
 	name = strings.TrimSpace(name)
-	if n, err := strconv.Atoi(name); err == nil && slices.Contains(used, n-1) {
+	if n, err := strconv.Atoi(name); err == nil && slices.Contains(t.used, n-1) {
 		return n - 1, nil
 	} else if err == nil {
-		return 0, fmt.Errorf("there is no column %d; the columns are %d..%d", n, used[0]+1, used[len(used)-1]+1)
+		return 0, fmt.Errorf("there is no column %d; the columns are %d..%d", n, t.used[0]+1, t.used[len(t.used)-1]+1)
 	}
-	matches := slices.DeleteFunc(slices.Clone(used), func(column int) bool { return name == "" || !strings.EqualFold(t.header.cell(column), name) })
+	matches := t.usedExcept(func(column int) bool { return name == "" || !strings.EqualFold(t.header.cell(column), name) })
 	switch len(matches) {
 	case 0:
-		return 0, fmt.Errorf("there is no column %q; the columns are %s", name, t.listColumns(used))
+		return 0, fmt.Errorf("there is no column %q; the columns are %s", name, t.listColumns())
 	case 1:
 		return matches[0], nil
 	}
@@ -165,22 +172,23 @@ func (t *table) column(name string, used []int) (int, error) {
 }
 
 // listColumns writes runs such as p0, p1, p2 as the range that would select them.
-func (t *table) listColumns(used []int) string {
+func (t *table) listColumns() string {
 	if t.header.cells == nil {
-		return fmt.Sprintf("%d..%d", used[0]+1, used[len(used)-1]+1)
+		return fmt.Sprintf("%d..%d", t.used[0]+1, t.used[len(t.used)-1]+1)
 	}
 	const most = 20
-	stem := func(i int) string { return strings.TrimRight(t.header.cell(used[i]), "0123456789") }
+	stem := func(i int) string { return strings.TrimRight(t.header.cell(t.used[i]), "0123456789") }
 	var runs []string
-	for i, end := 0, 0; i < len(used); i = end {
-		for end = i + 1; end < len(used) && stem(end) == stem(i); {
+	for i, end := 0, 0; i < len(t.used); i = end {
+		for end = i + 1; end < len(t.used) && stem(end) == stem(i); {
 			end++
 		}
-		run := t.header.cell(used[i])
+		run := t.header.cell(t.used[i])
 		if end > i+1 {
-			run += ".." + t.header.cell(used[end-1])
+			run += ".." + t.header.cell(t.used[end-1])
 		}
-		if runs = append(runs, strconv.Quote(run)); len(runs) == most && end < len(used) {
+		runs = append(runs, strconv.Quote(run))
+		if len(runs) == most && end < len(t.used) {
 			return strings.Join(runs, ", ") + " and more"
 		}
 	}

@@ -5,61 +5,15 @@ import (
 	"fmt"
 	"regexp"
 	"strings"
+	"unicode"
 )
-
-// Block is some columns of all the rows.
-type Block struct {
-	table   *table
-	columns []int
-	text    bool
-}
-
-// Rows counts the rows of values.
-func (b Block) Rows() int { return len(b.table.rows) }
-
-// Columns counts the cells in each.
-func (b Block) Columns() int { return len(b.columns) }
-
-// Each visits the cells row by row, and adds the place to an error. A number
-// comes with a decimal point and no grouping; text comes as it is.
-func (b Block) Each(visit func(cell string) error) error {
-	if b.text {
-		return b.each(visit)
-	}
-	mark, err := b.decimalMark()
-	if err != nil {
-		return err
-	}
-	return b.each(func(cell string) error {
-		number, err := normalise(strings.TrimSpace(cell), mark)
-		if err != nil {
-			return err
-		}
-		return visit(number)
-	})
-}
-
-func (b Block) each(visit func(cell string) error) error {
-	for _, r := range b.table.rows {
-		for _, column := range b.columns {
-			if err := visit(r.cells[column]); err != nil {
-				place := fmt.Sprintf("line %d, column %d", r.line, column+1)
-				if name := b.table.header.cell(column); name != "" {
-					place += fmt.Sprintf(" (%.40q)", name)
-				}
-				return fmt.Errorf("%s: %w", place, err)
-			}
-		}
-	}
-	return nil
-}
 
 var (
 	number = regexp.MustCompile(`^[-+−]?[.,]?\d[\d.,'’ \x{a0}\x{202f}]*([eE][-+]?\d+)?$`)
-	// numeral also matches a number with a slip in it.
-	numeral = regexp.MustCompile(`^[-+−(]?[.,]?\d`)
+	// numeral also matches a number with a slip in it, a currency, a unit, a bound or JSON's quotes.
+	numeral = regexp.MustCompile(`^(\PL*|["(-]*(\pL{1,3}\p{Sc}|[A-Z]{3} )\PL*)\d`)
 	// word is a value with no digits, or what stands for a missing one.
-	word = regexp.MustCompile(`^(?i:[-+]?(nan|inf|infinity)|true|false|#?n/?a|null)$`)
+	word = regexp.MustCompile(`^(?i:[-+]?(nan|inf|infinity)|true|false|[#<]?n[/.]?a[.>]?|null|none|nil|missing|unknown|#\S+[!?])$`)
 	// eitherWay could have a decimal mark or a mark for thousands.
 	eitherWay = regexp.MustCompile(`^[-+−]?[1-9]\d{0,2}[.,]\d{3}$`)
 	grouped   = regexp.MustCompile(`^[-+]?[1-9]\d{0,2}([.,'’ \x{a0}\x{202f}]\d{3})+$`)
@@ -68,6 +22,12 @@ var (
 func isNumber(cell string) bool { return number.MatchString(cell) }
 
 func looksLikeValue(cell string) bool { return numeral.MatchString(cell) || word.MatchString(cell) }
+
+func isName(cell string) bool {
+	return strings.ContainsFunc(cell, unicode.IsLetter) && !looksLikeValue(cell)
+}
+
+func hasDecimals(cell string) bool { return strings.ContainsAny(cell, ".,") && isNumber(cell) }
 
 // decimalMark is that of the first number that can be read in only one way.
 func (b Block) decimalMark() (string, error) {

@@ -4,41 +4,17 @@ import (
 	"cmp"
 	"encoding/csv"
 	"errors"
-	"fmt"
 	"io"
 	"math"
+	"slices"
 	"strings"
-	"unicode/utf8"
 )
 
-// Dialect settles what [Read] would otherwise detect. Its fields are the command's flags.
-type Dialect struct {
-	Header             *bool
-	Delimiter, Decimal string
-}
-
-// Validate names the flag that has a bad value.
-func (d Dialect) Validate() error {
-	if d.Decimal != "" && d.Decimal != "." && d.Decimal != "," {
-		return fmt.Errorf("--decimal: got %q, want . or ,", d.Decimal)
-	}
-	if d.Delimiter != "" && (d.delimiter() == 0 || strings.ContainsAny(d.Delimiter, "\"\r\n")) {
-		return fmt.Errorf("--delimiter: got %q, want one character, tab or space", d.Delimiter)
-	}
-	return nil
-}
-
-func (d Dialect) delimiter() rune {
-	if r, size := utf8.DecodeRuneInString(d.Delimiter); size == len(d.Delimiter) && r != utf8.RuneError {
-		return r
-	}
-	return map[string]rune{"tab": '\t', `\t`: '\t', "space": ' '}[d.Delimiter]
-}
-
-// A record is a row of the file that is not empty.
+// A record is a row of the file. A blank line is one with no cells.
 type record struct {
-	line  int
-	cells []string
+	line   int
+	cells  []string
+	quoted bool // its first cell is
 }
 
 func (r record) cell(column int) string {
@@ -61,38 +37,66 @@ func (r record) count(matches func(cell string) bool) (n int) {
 
 func (r record) filled() int { return r.count(func(cell string) bool { return cell != "" }) }
 
-// split reads up to limit records.
+func (r record) empty() bool { return r.filled() == 0 }
+
+func withoutEmpty(records []record) []record {
+	return slices.DeleteFunc(slices.Clone(records), record.empty)
+}
+
+// cellsOf returns one column of some records.
+func cellsOf(records []record, column int) []string {
+	cells := make([]string, len(records))
+	for i, r := range records {
+		cells[i] = r.cell(column)
+	}
+	return cells
+}
+
+// split reads up to limit records, and the blank lines before them.
 func split(text string, delimiter rune, limit int) (records []record, err error) {
 	reader := csv.NewReader(strings.NewReader(text))
 	reader.Comma, reader.FieldsPerRecord, reader.TrimLeadingSpace = delimiter, -1, delimiter != '\t'
-	for len(records) < limit {
+	line := 1
+	for range limit {
+		start := reader.InputOffset()
 		cells, err := reader.Read()
 		if errors.Is(err, io.EOF) {
 			break
 		} else if err != nil {
 			return records, err
 		}
-		line, _ := reader.FieldPos(0)
-		if r := (record{line, cells}); r.filled() > 0 {
-			records = append(records, r)
+		raw := text[start:reader.InputOffset()]
+		r := record{cells: cells, quoted: strings.HasPrefix(strings.TrimLeft(raw, "\r\n "), `"`)}
+		r.line, _ = reader.FieldPos(0)
+		for blank := line; blank < r.line; blank++ { // The reader passes over these.
+			records = append(records, record{line: blank})
 		}
+		if r.length() == 1 && r.empty() && !r.quoted {
+			r.cells = nil
+		}
+		records = append(records, r)
+		line += strings.Count(raw, "\n")
 	}
 	return records, nil
 }
 
-// parse returns all the records, and what divides their cells.
+// parse returns the records that are not to be skipped, and what divides their cells.
 func parse(text string, d Dialect, numeric bool) ([]record, rune, error) {
 	if !strings.Contains(text, "\n") { // Excel's "Macintosh" CSV
 		text = strings.ReplaceAll(text, "\r", "\n")
 	}
-	delimiter := d.delimiter()
-	if first, rest, _ := strings.Cut(text, "\n"); strings.HasPrefix(first, "sep=") { // Excel's hint
-		text, delimiter = "\n"+rest, cmp.Or(delimiter, Dialect{Delimiter: strings.TrimSuffix(first[len("sep="):], "\r")}.delimiter())
+	if first, _, _ := strings.Cut(text, "\n"); strings.HasPrefix(first, "sep=") { // Excel's hint
+		d.Delimiter = cmp.Or(d.Delimiter, strings.TrimSuffix(first[len("sep="):], "\r"))
+		d.Skip = append(slices.Clip(d.Skip), "1")
 	}
-	if delimiter == 0 {
-		delimiter = detectDelimiter(text, numeric)
+	text = d.blankSkipped(text)
+	records, delimiter, err := divide(text, d, numeric)
+	if errors.Is(err, csv.ErrQuote) && strings.HasPrefix(text, `"`) && strings.Contains(text, `\"`) { // R's write.table escapes quotes so.
+		records, delimiter, err = divide(strings.ReplaceAll(text, `\"`, `""`), d, numeric)
 	}
-	records, err := split(text, delimiter, math.MaxInt)
+	records = slices.DeleteFunc(records, func(r record) bool {
+		return d.skips(r.line) || slices.Contains(d.Skip, skipEmpty) && r.empty()
+	})
 	if numeric && len(records) > 0 && records[0].filled() > 1 && records[0].count(looksLikeValue) == 0 {
 		// numpy.savetxt puts "# " before a header.
 		if first := &records[0]; delimiter == ' ' && first.cells[0] == "#" {
@@ -104,13 +108,22 @@ func parse(text string, d Dialect, numeric bool) ([]record, rune, error) {
 	return records, delimiter, err
 }
 
+func divide(text string, d Dialect, numeric bool) ([]record, rune, error) {
+	delimiter := d.delimiter()
+	if delimiter == 0 {
+		delimiter = detectDelimiter(text, numeric)
+	}
+	records, err := split(text, delimiter, math.MaxInt)
+	return records, delimiter, err
+}
+
 // detectDelimiter picks the one that divides most rows alike. A comma loses a
 // tie, since it may be a decimal mark.
 func detectDelimiter(text string, numeric bool) rune {
 	const sample = 200
 	agreeing := func(delimiter rune) int {
 		records, _ := split(text, delimiter, sample)
-		if length, n := commonest(records, record.length); length > 1 {
+		if length, n := commonest(withoutEmpty(records), record.length); length > 1 {
 			return n
 		}
 		return 0
@@ -121,7 +134,10 @@ func detectDelimiter(text string, numeric bool) rune {
 			best, most = delimiter, n
 		}
 	}
-	if most == 0 && numeric && agreeing(' ') > 0 { // as numpy.savetxt writes
+	// numpy.savetxt and R's write.table divide by spaces. Text has spaces of its
+	// own, so there they count only after a quoted cell, which CSV does not allow.
+	_, err := split(text, best, sample)
+	if most == 0 && (numeric || errors.Is(err, csv.ErrQuote) && strings.HasPrefix(text, `"`)) && agreeing(' ') > 0 {
 		return ' '
 	}
 	return best
