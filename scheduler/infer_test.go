@@ -162,7 +162,7 @@ func TestInferSaysWhatItLeavesOut(t *testing.T) {
 	for name, file := range map[string]struct{ content, leftOut string }{
 		"a.jsonl": {`{"id":7,"x":[1,2]}`, `column 1 ("id")`},
 		"b.jsonl": {`{"a":1,"who":"Ann","b":2}`, `column 2 ("who")`},
-		"c.csv":   {"Survey,,\n,a,b\n0,1,2\n", "the title on line 1; the index in column 1"},
+		"c.csv":   {"Survey,,\n,a,b\n0,1,2\n", "the title above line 2; the index in column 1"},
 	} {
 		saveFile(t, name, file.content)
 		var stderr bytes.Buffer

@@ -28,15 +28,17 @@ func (t *table) findHeader(records []record) (titles []record, err error) {
 		t.header = first
 		return titles, nil
 	}
-	// With no header between, what looks like a title can be a row that lacks its values.
-	for _, r := range titles {
-		switch {
-		case !t.numeric() || r.length() >= first.length() || r.count(isName) < r.filled():
-			return nil, nil
-		case r.length() == first.length()-1 && r.line == first.line-1:
-			return nil, fmt.Errorf("line %d has one cell fewer than the rows; name every column, or give --skip %[1]d if it is a title, "+
-				"or if commas are decimal marks, --delimiter ';'", r.line)
-		}
+	if len(titles) == 0 || !t.numeric() {
+		return nil, nil
+	}
+	// With no header or empty line below it, what looks like a title can be a row that lacks its values.
+	switch last := titles[len(titles)-1]; {
+	case last.line < first.line-1:
+	case last.length() >= first.length() || last.count(isName) < last.filled():
+		return nil, nil
+	case last.length() == first.length()-1:
+		return nil, fmt.Errorf("line %d has one cell fewer than the rows; name every column, or give --skip %[1]d if it is a title, "+
+			"or if commas are decimal marks, --delimiter ';'", last.line)
 	}
 	return titles, nil
 }

@@ -19,12 +19,13 @@ func (t *table) isIndex(column int) bool {
 	return t.header.cells != nil && column == t.used[0] && unnamed.MatchString(t.header.cell(column))
 }
 
-// holdsWords reports whether a column has words and no values, as names and notes do.
+// holdsWords reports whether a column has no numbers, and mostly words, as names and notes do.
 func (t *table) holdsWords(column int) bool {
-	holds := func(matches func(string) bool) bool {
-		return slices.ContainsFunc(t.rows, func(r record) bool { return matches(r.cell(column)) })
+	if slices.ContainsFunc(t.rows, func(r record) bool { return isNumber(r.cell(column)) }) {
+		return false
 	}
-	return !holds(looksLikeValue) && holds(isName)
+	cells := record{cells: cellsOf(t.rows, column)}
+	return cells.count(isName) > cells.count(looksLikeValue)
 }
 
 // accountForColumns reports the columns that no block has, unless --columns chose all the blocks.

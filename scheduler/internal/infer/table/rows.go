@@ -16,11 +16,12 @@ func (t *table) findRows(records []record) error {
 	if err != nil {
 		return err
 	}
-	end := t.header.line
-	for _, title := range titles {
-		t.leaveOut("the title on line %d", title.line)
-		end = max(end, title.line)
+	end := 0
+	if len(titles) > 0 {
+		end = filled[len(titles)].line - 1
+		t.leaveOut("the title above line %d", end+1)
 	}
+	end = max(end, t.header.line)
 	records = slices.DeleteFunc(records, func(r record) bool { return r.line <= end })
 	width, _ := commonest(filled[len(titles):], record.length)
 	if err := t.keepRows(records, width); err != nil {
@@ -35,7 +36,7 @@ func (t *table) findRows(records []record) error {
 // keepRows refuses an empty row among others, since without it every later answer would
 // stand beside the wrong row. A blank line is no row, unless the table has one column.
 func (t *table) keepRows(records []record, width int) error {
-	isRow := func(r record) bool { return !r.empty() || t.allText() && r.length() == width }
+	isRow := func(r record) bool { return !r.empty() || t.allText() && r.quoted && r.length() == width }
 	last := len(records) - 1
 	for last >= 0 && !isRow(records[last]) {
 		last--
@@ -78,7 +79,8 @@ func (t *table) checkRows() error {
 		isLast := i == len(t.rows)-1
 		for column := range r.cells {
 			label := r.cell(column)
-			if !t.allText() && !t.isText(column) && (total.MatchString(label) || isLast && summary.MatchString(label)) {
+			isTotal := total.MatchString(label) || isLast && summary.MatchString(label)
+			if isTotal && !t.allText() && !t.isText(column) {
 				return fmt.Errorf("line %d looks like a row of totals (%q); give --skip %[1]d, or change its label", r.line, label)
 			}
 		}

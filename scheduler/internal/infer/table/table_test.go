@@ -46,6 +46,7 @@ func TestEverySpellingOfATableReadsAlike(t *testing.T) {
 		"numpy.savetxt":        "# a b c\n1.5 -2 3\n4   5 6000\n",
 		"titles":               "2024 survey,,\nExported:,2024,\n,,\na,b,c\n1.5,-2,3\n4,5,6000\n",
 		"title and no header":  "Survey\n\n1.5,-2,3\n4,5,6000\n",
+		"padded, no header":    "Survey,,\n,,\n1.5,-2,3\n4,5,6000\n",
 		"notes":                "a,who,b,c\n1.5,Ann,-2,3\n4,,5,6000\n",
 		"shuffled":             "x10,x1,x2\n3,1.5,-2\n6000,4,5\n",
 		"write.table":          "\"a\" \"b\" \"c\"\n\"1\" 1.5 -2 3\n\"2\" 4 5 6000\n",
@@ -113,7 +114,8 @@ func TestDoubtsAndFlags(t *testing.T) {
 		{text: "x\nfirst\n\"\"\nthird\n\"\"\n\n", width: 1, want: Want{Text: true}, result: "first  third "},
 		{text: "x\nfirst\n\nthird\n", width: 1, want: Want{Text: true}, result: `!line 3 is empty; write ""`},
 		{text: "x\n\"a\n\nb\"\n \nc\n", width: 1, want: Want{Text: true}, result: "!line 5 is empty"},
-		{text: "x,id\na,1\n,\nc,3\n", width: 1, want: Want{Text: true}, result: "a  c"},
+		{text: "x,id\na,1\n,2\nc,3\n,\n", width: 1, want: Want{Text: true}, result: "a  c"},
+		{text: "x,id\na,1\n,\nc,3\n", width: 1, want: Want{Text: true}, result: "!line 3 is empty"},
 		{text: "1\n\n3\n", width: 1, result: "!line 2 is empty"},
 		{text: "\n2\n3\n", width: 1, result: "!line 1 is empty"},
 		{text: "a\n1\n\"\"\n3\n", width: 1, result: "!line 3 is empty"},
@@ -154,6 +156,7 @@ func TestDoubtsAndFlags(t *testing.T) {
 		// Columns that the input's width does not rule out.
 		{text: "a,price\n1,$5.00\n", width: anyWidth, result: "1 $5.00"},
 		{text: "id,a,price\n7,1,USD 5\n", width: 2, result: "!3 columns do not fit"},
+		{text: "who,a\nAnn,1\nnull,2\nBob,3\n", width: 1, result: "1 2 3"},
 		{text: "a,b,c\n7,1,?\n", width: 2, result: "!3 columns do not fit"},
 		{text: "a,size\n1,large\n", width: anyWidth, result: `!whether it takes column 2 ("size"), where line 2 has "large"`},
 		{text: "x1,y1,x2,y2\n1,2,3,4\n", width: anyWidth, result: `!whether it takes columns 2 ("y1"), 4 ("y2")`},
@@ -182,7 +185,7 @@ func TestDoubtsAndFlags(t *testing.T) {
 func TestWhatIsLeftOutIsReported(t *testing.T) {
 	for text, want := range map[string]string{
 		"\n\na,b,\n1,2,\n\n\n":           "",
-		"Survey,\n,\na,b\n1,2\n":         "the title on line 1",
+		"Survey,\n,\na,b\n1,2\n":         "the title above line 3",
 		"1,2\n\n3,4\n":                   "the empty line 2",
 		"1,2\n,\n,\n":                    "2 empty lines, from line 2",
 		"1,,2\n3,,4\n":                   "column 2",
