@@ -24,12 +24,7 @@ func BenchmarkSearch(b *testing.B) {
 	const count, dim, rows = 100_000, 384, 32
 	s := newSite(b)
 	vectors, queries := refsearch.Vectors(1, count, dim), refsearch.Vectors(2, rows, dim)
-	var right []int32
-	var rightScores []float32
-	for row := range rows {
-		ids, scores := refsearch.Search(vectors, queries[row*dim:][:dim])
-		right, rightScores = append(right, ids...), append(rightScores, scores...)
-	}
+	right, rightScores := refsearch.Search(vectors, queries, dim)
 	save := func(name string, datatype tensor.Datatype, data []byte, shape ...int64) string {
 		var file bytes.Buffer
 		must(b, npy.Write(&file, tensor.Tensor{Datatype: datatype, Shape: shape, Data: data}))

@@ -2,11 +2,11 @@
 package refsearch
 
 import (
-	"cmp"
 	"fmt"
 	"math"
 	"math/rand/v2"
 	"slices"
+	"sync"
 )
 
 // Top is how many hits a query gets.
@@ -23,38 +23,45 @@ func Vectors(seed uint64, n, dim int) []float32 {
 	return vectors
 }
 
-// Search returns the vectors with the largest inner products, ties to the lower id.
-func Search(vectors, query []float32) (ids []int32, scores []float32) {
-	type hit struct {
-		id    int32
-		score float64
+// Search returns, for each query, the [Top] vectors with the largest inner
+// products, ties to the lower id. Queries run on all cores.
+func Search(vectors, queries []float32, dim int) (ids []int32, scores []float32) {
+	count := len(queries) / dim
+	ids, scores = make([]int32, count*Top), make([]float32, count*Top)
+	var group sync.WaitGroup
+	for q := range count {
+		group.Go(func() {
+			for place, h := range best(vectors, queries[q*dim:][:dim]) {
+				ids[q*Top+place], scores[q*Top+place] = h.id, float32(h.score)
+			}
+		})
 	}
-	var hits []hit
-	for vector := range slices.Chunk(vectors, len(query)) {
-		h := hit{id: int32(len(hits))}
-		for d, x := range vector {
-			h.score += float64(x) * float64(query[d])
-		}
-		hits = append(hits, h)
-	}
-	slices.SortFunc(hits, func(a, b hit) int { return cmp.Or(cmp.Compare(b.score, a.score), cmp.Compare(a.id, b.id)) })
-	for len(hits) < Top {
-		hits = append(hits, hit{-1, -math.MaxFloat32})
-	}
-	for _, h := range hits[:Top] {
-		ids, scores = append(ids, h.id), append(scores, float32(h.score))
-	}
+	group.Wait()
 	return ids, scores
+}
+
+type hit struct {
+	id    int32
+	score float64
+}
+
+func best(vectors, query []float32) []hit {
+	hits := slices.Repeat([]hit{{-1, -math.MaxFloat32}}, Top)
+	for id := range len(vectors) / len(query) {
+		var score float64
+		for d, x := range vectors[id*len(query):][:len(query)] {
+			score += float64(x) * float64(query[d])
+		}
+		if place := slices.IndexFunc(hits, func(h hit) bool { return score > h.score }); place >= 0 {
+			hits = slices.Insert(hits[:Top-1], place, hit{int32(id), score})
+		}
+	}
+	return hits
 }
 
 // Check fails unless ids and scores, [Top] of each a query, are what Search gives.
 func Check(vectors, queries []float32, dim int, ids []int32, scores []float32) error {
-	var wantIDs []int32
-	var wantScores []float32
-	for query := range slices.Chunk(queries, dim) {
-		i, s := Search(vectors, query)
-		wantIDs, wantScores = append(wantIDs, i...), append(wantScores, s...)
-	}
+	wantIDs, wantScores := Search(vectors, queries, dim)
 	if len(ids) != len(wantIDs) || len(scores) != len(wantScores) {
 		return fmt.Errorf("got %d ids and %d scores, want %d of each", len(ids), len(scores), len(wantIDs))
 	}
