@@ -16,9 +16,10 @@ import (
 	"github.com/nomad-caravan/caravan/internal/install"
 )
 
-// Options are the flags of `caravan dev`, and the path of that program.
+// Options are the flags of `caravan dev`, and the paths of the programs that it runs.
 type Options struct {
 	Caravan     string
+	Nomad       string // If empty, the one on PATH.
 	Dir         string
 	Listen      string
 	NomadPort   int
@@ -28,7 +29,7 @@ type Options struct {
 
 // agentConfig checks all that can be checked before anything starts.
 func (o Options) agentConfig(notes io.Writer) (agent.Config, error) {
-	config := agent.Config{Caravan: o.Caravan, Port: o.NomadPort}
+	config := agent.Config{Caravan: o.Caravan, Nomad: o.Nomad, Port: o.NomadPort}
 	if err := o.checkPorts(config.Ports()); err != nil {
 		return config, err
 	}
@@ -46,6 +47,9 @@ func (o Options) agentConfig(notes io.Writer) (agent.Config, error) {
 			fmt.Fprintf(notes, "Note: a config block for %s in %s takes the place of --allow-path, so give it allow_paths.\n", install.DriverPlugin, o.NomadConfig)
 		}
 		config.Files = []string{o.NomadConfig}
+	}
+	if config.Nomad != "" {
+		return config, nil
 	}
 	if config.Nomad, err = exec.LookPath("nomad"); err != nil {
 		return config, errors.New("there is no nomad on PATH: install Nomad, or in a clone of Caravan run `make tools` and add .tools/bin to PATH")
