@@ -14,10 +14,10 @@ GO_TEST := go test -vet=off $(SHORT)
 
 PYTHON_FILES = $(shell find . -name .tools -prune -o -name '*.py' -print)
 
-.PHONY: help build dist tools demo test interop screenshot chaos chaos-short soak bench lint generate gpu-check
+.PHONY: help build dist tools demo test interop screenshot chaos chaos-short soak bench lint generate gpu-check gpu-check-pack
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 build: ## Build bin/caravan
 	go build -o bin/caravan ./cmd/caravan
@@ -73,11 +73,11 @@ lint: $(LINTER) $(INTEROP_PYTHON) ## Check the Go, go.mod and the Python
 generate: ## Regenerate the code that comes from .proto files
 	go generate ./...
 
-gpu-check: ## Build dist/gpu-check, a folder that checks a machine's GPU, and run it
-	rm -rf dist/gpu-check
-	go build -trimpath -ldflags='-s -w' -o dist/gpu-check/gpu-check ./driver/internal/gpucheck
-	cp -r examples dist/gpu-check/
-	dist/gpu-check/gpu-check
+gpu-check-pack: .tools/bin/nomad ## Build dist/gpu-check.tar.xz, which checks the GPU of a machine with no Go, Nomad or network
+	tools/gpu-check.sh dist
+
+gpu-check: gpu-check-pack ## Check this machine's GPU, and report in dist/gpu-check-report
+	dist/gpu-check/gpu-check -out dist/gpu-check-report
 
 $(TOOLS) $(INTEROP_PYTHON) $(LINTER) $(PEERS):
 	@go run ./internal/tools $@

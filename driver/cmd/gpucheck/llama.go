@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -29,16 +30,18 @@ func (m *machine) llama(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	started := m.expect(firstRoundTrip, m.readyTimeout)
 	g, err := config.OpenGenerator(ctx, m.host)
+	started()
 	if err != nil {
 		return err
 	}
 	prompt, tokens := model.Encode("the"), min(m.batches/10_000+2, model.Context/2)
-	alone, err := m.generate(g, model, prompt, tokens)
-	if err == nil {
-		err = g.Close()
-	}
+	text, alone, err := m.generate(g, prompt, tokens)
 	if err != nil {
+		return err
+	}
+	if err := errors.Join(m.close(g), model.CheckGreedy(prompt, text)); err != nil {
 		return err
 	}
 
@@ -59,20 +62,20 @@ func (m *machine) llama(ctx context.Context) error {
 	return nil
 }
 
-// generate returns the time that one sequence takes alone.
-func (m *machine) generate(g *kernel.Generator, model *refllama.Model, prompt []int32, tokens int) (alone time.Duration, _ error) {
+// generate returns what one greedy sequence generates alone, and the time that it takes.
+func (m *machine) generate(g *kernel.Generator, prompt []int32, tokens int) (first []int32, alone time.Duration, _ error) {
+	defer m.expect("the kernel did not finish generating", m.readyTimeout)()
 	sampled := &kernel.Sequence{Prompt: prompt, Sampling: replica.Sampling{Temperature: 0.8, TopP: 0.9, Seed: 1}, Want: tokens}
 	if err := g.Rehearse(0, m.host.MaxRows, sampled); err != nil {
-		return 0, err
+		return nil, 0, err
 	}
-	var first []int32
 	for _, count := range []int{1, 16} {
 		sequences, start := make([]*kernel.Sequence, count), time.Now()
 		for i := range sequences {
 			sequences[i] = &kernel.Sequence{Prompt: prompt, Sampling: kernel.Greedy, Want: tokens}
 		}
 		if err := g.Rehearse(0, m.host.MaxRows, sequences...); err != nil {
-			return 0, err
+			return nil, 0, err
 		}
 		took := time.Since(start)
 		fmt.Printf("%s of weights, %d at once: %.0f tokens/s\n",
@@ -81,11 +84,8 @@ func (m *machine) generate(g *kernel.Generator, model *refllama.Model, prompt []
 			first, alone = sequences[0].Generated, took
 		}
 		if i := slices.IndexFunc(sequences, func(s *kernel.Sequence) bool { return !slices.Equal(s.Generated, first) }); i >= 0 {
-			return 0, fmt.Errorf("sequence %d of %d is %v, and alone it is %v", i, count, sequences[i].Generated, first)
+			return nil, 0, fmt.Errorf("sequence %d of %d is %v, and alone it is %v", i, count, sequences[i].Generated, first)
 		}
 	}
-	if err := model.CheckGreedy(prompt, first); err != nil {
-		return 0, err
-	}
-	return alone, g.CheckExact(sampled)
+	return first, alone, g.CheckExact(sampled)
 }

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -18,17 +19,32 @@ func (m *machine) sandboxed(context.Context) error {
 	if sandbox.LandlockABI() == 0 {
 		return notRun("this machine's Linux has no Landlock")
 	}
+	return m.confined("ready", eagerLoading)
+}
+
+// confined makes a check or plays a role with a worker's files, libraries and
+// variables, and with none of this process's that could hide a lack.
+func (m *machine) confined(name string, env ...string) error {
 	user, err := sandbox.LookupUser("")
 	if err != nil {
 		return err
 	}
-	home := filepath.Join(m.host.CacheDir, "task")
-	if err := errors.Join(os.CopyFS(home, os.DirFS(m.examples)), os.Chown(home, user.UID, user.GID)); err != nil {
+	tools, home := m.host.Tools, filepath.Join(m.host.CacheDir, name)
+	if err := errors.Join(os.CopyFS(filepath.Join(home, "examples", "echo"), os.DirFS(m.exampleDir("echo"))), os.Chown(home, user.UID, user.GID)); err != nil {
 		return err
 	}
-	spec := sandbox.Spec{User: user, Dir: home, Landlock: true, OwnRoot: sandbox.CanMount()}
-	spec.Grants = slices.Concat(sandbox.System(spec.OwnRoot), sandbox.Library(m.host.Tools.CUDADriver), sandbox.Library(m.host.Tools.NVRTC),
-		sandbox.All(sandbox.Use, m.deviceNodes()...), sandbox.All(sandbox.Write, home))
+	toolsJSON, err := json.Marshal(tools)
+	if err != nil {
+		return err
+	}
+	spec := sandbox.Spec{User: user, Dir: home, Landlock: sandbox.LandlockABI() > 0, OwnRoot: sandbox.CanMount(), LibraryPath: tools.LibraryPath}
+	spec.Grants = slices.Concat(
+		sandbox.System(spec.OwnRoot),
+		sandbox.Library(append(tools.NVRTCs(), tools.CUDADriver, tools.ONNXRuntime)...),
+		sandbox.Libraries(tools.LibraryPath...),
+		sandbox.All(sandbox.Use, m.deviceNodes()...),
+		sandbox.All(sandbox.Write, home),
+	)
 	if spec.OwnRoot {
 		spec.Links = sandbox.SystemLinks()
 	}
@@ -37,11 +53,10 @@ func (m *machine) sandboxed(context.Context) error {
 		return err
 	}
 	fmt.Printf("as %s, with a root folder of its own: %v\n", user.Name, spec.OwnRoot)
-	env := exec.Cmd{Env: append(os.Environ(), "HOME="+home, "TMPDIR="+home)} // It keeps one value of each name.
 	pid, err := box.Start(sandbox.Command{
 		Path:  sandbox.Self,
-		Args:  []string{os.Args[0], "-examples", home, "-child", "ready"},
-		Env:   env.Environ(),
+		Args:  slices.Concat(os.Args, []string{"-pack", home, "-tools", string(toolsJSON), "-child", name}),
+		Env:   append(env, "PATH="+systemPath, "HOME="+home, "TMPDIR="+home, "CUDA_VISIBLE_DEVICES="+m.card.UUID),
 		Files: []*os.File{os.Stdin, os.Stdout, os.Stderr},
 	})
 	if err != nil {
@@ -50,7 +65,7 @@ func (m *machine) sandboxed(context.Context) error {
 	process, _ := os.FindProcess(pid) // It cannot fail on Linux.
 	state, err := process.Wait()
 	if err == nil && !state.Success() {
-		err = fmt.Errorf("the confined worker ended with %v", state)
+		err = fmt.Errorf("the confined worker ended: %w", &exec.ExitError{ProcessState: state})
 	}
 	return err
 }

@@ -2,6 +2,7 @@ package main
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -68,31 +69,25 @@ func stillServes(ctx context.Context) error {
 
 func (m *machine) fault(ctx context.Context) error {
 	device, err := m.device()
-	var events *nvml.Events
-	if err == nil {
-		events, err = device.Watch()
-	}
 	if err != nil {
-		fmt.Println("XIDs not watched:", err)
-	} else {
-		defer events.Close()
+		return notRun(err.Error())
 	}
+	events, err := device.Watch()
+	if err != nil {
+		return cmp.Or[error](m.badPointer(ctx), stillServes(ctx), notRun("the card serves again, but its XIDs cannot be watched: "+err.Error()))
+	}
+	defer events.Close()
+	return errors.Join(m.badPointer(ctx), judgeEvents(ctx, events), stillServes(ctx))
+}
 
-	if err := m.withEcho(ctx, func(e engine.Engine) error {
+func (m *machine) badPointer(ctx context.Context) error {
+	return m.withEcho(ctx, func(e engine.Engine) error {
 		if err := echo(e, 1, 0); e.Broken().Err() == nil {
 			return errors.Join(errors.New("the fault went unnoticed"), err)
 		}
 		fmt.Println(context.Cause(e.Broken()))
 		return nil
-	}, m.body("if (batch.thread == 0) *(volatile int*)uint64_t(4 * batch.rows) = 1;")); err != nil {
-		return err
-	}
-	if events != nil {
-		if err := judgeEvents(ctx, events); err != nil {
-			return err
-		}
-	}
-	return stillServes(ctx)
+	}, m.body("if (batch.thread == 0) *(volatile int*)uint64_t(4 * batch.rows) = 1;"))
 }
 
 func judgeEvents(ctx context.Context, events *nvml.Events) error {

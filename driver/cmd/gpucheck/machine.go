@@ -21,9 +21,10 @@ const echoWidth = 16
 
 // machine is the card under test, and what a worker on it would be given.
 type machine struct {
-	examples, python string
-	batches, vectors int
-	tinyLlama        bool
+	pack, python              string
+	batches, vectors          int
+	tinyLlama                 bool
+	readyTimeout, hangTimeout time.Duration
 
 	card  *cuda.Card
 	nvrtc *cuda.NVRTC
@@ -31,24 +32,20 @@ type machine struct {
 }
 
 func (m *machine) find() (err error) {
-	m.host = engine.Host{Cores: 1, MaxRows: 32, CacheDir: os.TempDir(), Tools: engine.FindTools(engine.Tools{}), Log: hclog.NewNullLogger()}
+	log := hclog.New(&hclog.LoggerOptions{Level: hclog.Debug})
+	m.host = engine.Host{Cores: 1, MaxRows: 32, CacheDir: os.TempDir(), Tools: engine.FindTools(m.host.Tools), Log: log}
 	if m.card, err = cuda.OpenCard(m.host.Tools.CUDADriver); err != nil {
 		return fmt.Errorf("there is no GPU to check: %w", err)
 	}
 	m.host.GPUs.UUIDs = []string{m.card.UUID}
-	if m.nvrtc, err = cuda.LoadNVRTC(m.host.Tools.NVRTC); err != nil {
-		return fmt.Errorf("%s is here, but LD_LIBRARY_PATH must lead to NVRTC: %w", m.card.Name, err)
-	}
-	if m.examples == "" {
-		self, err := os.Executable()
-		m.examples = filepath.Join(filepath.Dir(self), "examples")
-		return err
-	}
-	return nil
+	m.nvrtc, err = m.card.LoadNVRTC(m.host.Tools)
+	return err
 }
 
+func (m *machine) exampleDir(name string) string { return filepath.Join(m.pack, "examples", name) }
+
 func (m *machine) example(name string, variables ...string) (*kernel.Config, error) {
-	task, err := jobspec.Read(filepath.Join(m.examples, name, "job.nomad.hcl"), "", variables)
+	task, err := jobspec.Read(filepath.Join(m.exampleDir(name), "job.nomad.hcl"), "", variables)
 	return &task.Kernel, err
 }
 
@@ -67,13 +64,20 @@ func (m *machine) withEcho(ctx context.Context, work func(engine.Engine) error, 
 }
 
 func (m *machine) with(ctx context.Context, config *kernel.Config, work func(engine.Engine) error) error {
+	started := m.expect(firstRoundTrip, m.readyTimeout)
 	e, err := config.Open(ctx, m.host)
+	started()
 	if err != nil {
 		return err
 	}
-	if err := work(e); err != nil || e.Broken().Err() != nil {
+	if err := m.watch(e, work); err != nil || e.Broken().Err() != nil {
 		return err
 	}
+	return m.close(e)
+}
+
+func (m *machine) close(e engine.Running) error {
+	defer m.expect("the kernel did not obey the order to leave the card", m.hangTimeout)()
 	return e.Close()
 }
 

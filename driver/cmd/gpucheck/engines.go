@@ -21,7 +21,7 @@ func (m *machine) ptx(ctx context.Context) error {
 	})
 }
 
-func (m *machine) onnx(ctx context.Context) error {
+func (m *machine) onnx(context.Context) error {
 	library := m.host.Tools.ONNXRuntime
 	if library == "" {
 		return notRun("found no libonnxruntime.so")
@@ -29,5 +29,7 @@ func (m *machine) onnx(ctx context.Context) error {
 	if _, err := os.Stat(filepath.Join(filepath.Dir(library), "libonnxruntime_providers_cuda.so")); errors.Is(err, os.ErrNotExist) {
 		return notRun(library + " has no CUDA provider beside it")
 	}
-	return onnx.Check(ctx, m.host)
+	return m.confined("onnx-worker")
 }
+
+func (m *machine) onnxWorker(ctx context.Context) error { return onnx.Check(ctx, m.host) }

@@ -1,0 +1,145 @@
+package main
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"net/http"
+	"slices"
+	"strconv"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/nomad-caravan/caravan/internal/dev"
+	"github.com/nomad-caravan/caravan/internal/replica"
+)
+
+const (
+	mostClients = 64
+	// leastRequests is enough for some to queue, and so be merged.
+	leastRequests = 24
+)
+
+var (
+	client     = &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 2 * mostClients}}
+	errRefused = errors.New("the scheduler refused a request")
+)
+
+// call decodes the JSON of a good reply.
+func call(ctx context.Context, method, url string, body []byte, reply any) (http.Header, error) {
+	req, err := http.NewRequestWithContext(ctx, method, url, bytes.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	resp, err := client.Do(req)
+	if err != nil {
+		return nil, err
+	}
+	defer resp.Body.Close()
+	text, err := io.ReadAll(resp.Body)
+	if err != nil {
+		return nil, err
+	}
+	if resp.StatusCode != http.StatusOK {
+		return nil, fmt.Errorf("%w: %s: %s", errRefused, resp.Status, bytes.TrimSpace(text))
+	}
+	return resp.Header, json.Unmarshal(text, reply)
+}
+
+// checkReplica fails if right answers from a model would not prove what the check claims.
+func (m *machine) checkReplica(ctx context.Context, c dev.Cluster, name string, share int) error {
+	var status struct {
+		Models []struct {
+			Replicas []struct{ Description replica.Description }
+		}
+	}
+	if _, err := call(ctx, http.MethodGet, c.SchedulerURL+"/api/v1/status?model="+name, nil, &status); err != nil {
+		return err
+	}
+	if len(status.Models) != 1 || len(status.Models[0].Replicas) != 1 {
+		return fmt.Errorf("got the status %+v, want one replica of %s", status, name)
+	}
+	d, want := status.Models[0].Replicas[0].Description, replica.Device{UUID: m.card.UUID, Name: m.card.Name, ShareGiB: share}
+	switch {
+	case d.Device == nil || *d.Device != want:
+		return fmt.Errorf("%s runs on the %s backend with %+v, want %+v", name, d.Backend, d.Device, want)
+	case d.Unbatched:
+		return fmt.Errorf("each request to %s runs alone, because %s", name, d.WhyUnbatched)
+	}
+	return nil
+}
+
+// load sends a model's requests from many clients, and checks every answer. If
+// the model's task fails, that is the error.
+func (m *machine) load(ctx context.Context, c dev.Cluster, model model) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	failure := make(chan error, 1)
+	go func() {
+		failure <- c.WaitFailure(ctx, model.name)
+		cancel()
+	}()
+	err := model.send(ctx, c.SchedulerURL, max(m.batches/50, leastRequests))
+	if errors.Is(err, errRefused) {
+		// A scheduler learns of a worker's end before Nomad does, but only Nomad learns why.
+		defer time.AfterFunc(m.readyTimeout, cancel).Stop()
+	} else {
+		cancel()
+	}
+	return cmp.Or(<-failure, err)
+}
+
+func (model model) send(ctx context.Context, scheduler string, count int) error {
+	url := scheduler + "/v2/models/" + model.name + "/infer"
+	clients := min(count, mostClients)
+	times, batchRows := make([]time.Duration, count), make([]int, count)
+	group, ctx := errgroup.WithContext(ctx)
+	start := time.Now()
+	for first := range clients {
+		group.Go(func() (err error) {
+			for i := first; i < len(times) && err == nil; i += clients {
+				sent := time.Now()
+				batchRows[i], err = model.requests[i%len(model.requests)].send(ctx, url)
+				times[i] = time.Since(sent)
+			}
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return fmt.Errorf("%s: %w", model.name, err)
+	}
+	largest := slices.Max(batchRows)
+	fmt.Printf("%s: %d right answers to %d clients, at %.0f a second (%v), in batches of up to %d rows\n",
+		model.name, len(times), clients, float64(len(times))/time.Since(start).Seconds(), sorted(times), largest)
+	if model.mustMerge && largest <= mostRows {
+		return fmt.Errorf("%s: no batch was larger than one request", model.name)
+	}
+	return nil
+}
+
+// send returns the rows of the batch that the request ran in.
+func (r request) send(ctx context.Context, url string) (int, error) {
+	body, err := json.Marshal(map[string][]tensorJSON{"inputs": {r.input}})
+	if err != nil {
+		return 0, err
+	}
+	var reply struct{ Outputs []tensorJSON }
+	header, err := call(ctx, http.MethodPost, url, body, &reply)
+	if err != nil {
+		return 0, err
+	}
+	got := map[string][]float32{}
+	for _, output := range reply.Outputs {
+		got[output.Name] = output.Data
+	}
+	if !maps.EqualFunc(got, r.want, slices.Equal) {
+		return 0, fmt.Errorf("an answer came back wrong: got %v, want %v", got, r.want)
+	}
+	return strconv.Atoi(header.Get("Caravan-Batch-Rows"))
+}
