@@ -24,6 +24,10 @@ type Description struct {
 	// BatchTimeout is how long a batch may run before the worker counts as hung.
 	// A scheduler gives up on a replica that stays silent for well beyond it.
 	BatchTimeout time.Duration `json:"batch_timeout_ns,omitempty"`
+	// LoadedAt is when the task first loaded the model that has this digest. A restart does not change it.
+	LoadedAt time.Time `json:"loaded_at,omitzero"`
+	// Replaced is the digest that the task had before a restart that was asked for gave it this one.
+	Replaced string `json:"replaced,omitempty"`
 	Loaded
 }
 
@@ -56,12 +60,23 @@ type Loaded struct {
 	Generation *Generation `json:"generation,omitempty"`
 }
 
+// ShortDigest cuts a digest to "sha256:" and 12 digits, for people to read.
+func ShortDigest(digest string) string { return fmt.Sprintf("%.19s", digest) }
+
 // CreditsPerLane keeps one batch ready behind the one that runs, so that a lane
 // does not idle while a result and the next batch cross the network.
 const CreditsPerLane = 2
 
 // Credits is how many batches or calls the replica takes at once, from all schedulers.
 func (l Loaded) Credits() int { return CreditsPerLane*l.Lanes + l.Slots }
+
+// RowsAtOnce is how many rows or calls the replica runs at once. A request that runs whole counts as a row.
+func (d Description) RowsAtOnce() int {
+	if d.Unbatched {
+		return d.Lanes
+	}
+	return d.Lanes*d.Batching.MaxRows + d.Slots
+}
 
 // Device is the GPU that a replica runs on.
 type Device struct {
@@ -111,22 +126,65 @@ func (b Batching) Validate() error {
 	return nil
 }
 
+// NoRows stands for the rows of a batch that gives an optional input. That may change
+// the shape of any output, so only their names and datatypes are checked.
+const NoRows = -1
+
 // CheckInputs returns the rows in a batch, or why the replica cannot run it.
 // Inputs come in the order of the description's.
 func (d Description) CheckInputs(inputs []tensor.Tensor) (rows int, err error) {
-	if rows, err = d.check("input", d.Inputs, inputs); err == nil && (rows < 1 || rows > d.Batching.MaxRows) {
+	if len(inputs) > len(d.Inputs) && len(d.OptionalInputs) > 0 {
+		return NoRows, d.checkWithOptional(inputs)
+	}
+	rows, err = d.check("input", d.Inputs, inputs)
+	if err == nil && (rows < 1 || rows > d.Batching.MaxRows) {
 		err = fmt.Errorf("got %d rows, want 1 to %d", rows, d.Batching.MaxRows)
 	}
 	return rows, err
 }
 
+func (l Loaded) checkWithOptional(inputs []tensor.Tensor) error {
+	_, err := Loaded{Unbatched: true}.check("input", l.WholeInputs(inputs), inputs)
+	return err
+}
+
+// WholeInputs returns the specs, with whole shapes, of every required input and
+// then of the optional ones that are among given.
+func (l Loaded) WholeInputs(given []tensor.Tensor) (specs []tensor.Spec) {
+	for _, spec := range l.Inputs {
+		spec.Shape = l.WholeShape(spec, tensor.Varies)
+		specs = append(specs, spec)
+	}
+	for _, spec := range l.OptionalInputs {
+		if tensor.Index(given, spec.Name) >= 0 {
+			specs = append(specs, spec)
+		}
+	}
+	return specs
+}
+
 // CheckOutputs returns why outputs cannot be the answer to a batch of that many rows.
 func (d Description) CheckOutputs(outputs []tensor.Tensor, rows int) error {
+	if rows == NoRows {
+		return d.checkOutputNames(outputs)
+	}
 	got, err := d.check("output", d.Outputs, outputs)
-	if err == nil && got != rows {
+	if err == nil && !d.Unbatched && got != rows {
 		err = fmt.Errorf("output %q has %d rows for a batch of %d", outputs[0].Name, got, rows)
 	}
 	return err
+}
+
+func (l Loaded) checkOutputNames(outputs []tensor.Tensor) error {
+	if len(outputs) != len(l.Outputs) {
+		return fmt.Errorf("got %d outputs, want %d", len(outputs), len(l.Outputs))
+	}
+	for i, spec := range l.Outputs {
+		if t := outputs[i]; t.Name != spec.Name || t.Datatype != spec.Datatype {
+			return fmt.Errorf("output %q: got %q as %v, want %v", spec.Name, t.Name, t.Datatype, spec.Datatype)
+		}
+	}
+	return nil
 }
 
 func (l Loaded) check(role string, specs []tensor.Spec, tensors []tensor.Tensor) (rows int, err error) {

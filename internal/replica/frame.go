@@ -24,6 +24,13 @@ const (
 	headerBytes     = 5
 )
 
+// These share a byte of a [Result]. A scheduler that predates refusals reads the byte
+// only after a crash, and so takes a refusal for any other failure.
+const (
+	aloneBit = 1 << iota
+	refusedBit
+)
+
 var le = binary.LittleEndian
 
 // frames wait to be written. Tensor data is held, not copied.
@@ -53,7 +60,7 @@ func (f *frames) add(m Message) error {
 	case Result:
 		tensors = m.Outputs
 		head = le.AppendUint64(le.AppendUint64(head, m.ID), uint64(m.Busy))
-		head = append(head, flag(m.Crashed), flag(m.Alone))
+		head = append(head, flag(m.Crashed), flag(m.Alone)*aloneBit|flag(m.Refused)*refusedBit)
 		head = appendTensorHeads(appendString(head, m.Failure), tensors)
 	default:
 		head = appendGeneration(head, m)
@@ -168,7 +175,7 @@ func decode(k kind, body []byte, buffer *pool.Buffer) (Message, error) {
 	case kindBatch:
 		m = Batch{ID: c.uint64(), Inputs: c.tensors()}
 	case kindResult:
-		m = Result{ID: c.uint64(), Busy: time.Duration(c.uint64()), Crashed: c.flag(), Alone: c.flag(), Failure: c.string(), Outputs: c.tensors()}
+		m = c.result()
 	default:
 		m = c.generation(k)
 	}
@@ -207,10 +214,13 @@ func (c *cursor) take(n int) []byte {
 	return b
 }
 
-func (c *cursor) flag() bool {
-	b := c.take(1)
-	return len(b) == 1 && b[0] != 0
+func (c *cursor) byte() byte {
+	var b [1]byte
+	copy(b[:], c.take(len(b)))
+	return b[0]
 }
+
+func (c *cursor) flag() bool { return c.byte() != 0 }
 
 func (c *cursor) uint32() uint32 {
 	var b [4]byte
@@ -229,6 +239,14 @@ func (c *cursor) count(what string, limit uint32) int {
 		return 0
 	}
 	return int(n)
+}
+
+func (c *cursor) result() Result {
+	r := Result{ID: c.uint64(), Busy: time.Duration(c.uint64()), Crashed: c.flag()}
+	details := c.byte()
+	r.Alone, r.Refused = details&aloneBit != 0, details&refusedBit != 0
+	r.Failure, r.Outputs = c.string(), c.tensors()
+	return r
 }
 
 func (c *cursor) tensors() []tensor.Tensor {

@@ -101,6 +101,8 @@ type Result struct {
 	Crashed bool
 	// Alone adds that it held no other batch, from any scheduler.
 	Alone bool
+	// Refused says that the model is well, and that the fault is in the inputs. It never comes with Crashed.
+	Refused bool
 }
 
 // A kind's value is part of the protocol.

@@ -284,6 +284,7 @@ func (s *Server) answer(p *peer, batch Batch) {
 	}
 	if err != nil {
 		result.Outputs, result.Failure, result.Crashed = nil, err.Error(), errors.Is(err, ErrCrashed)
+		result.Refused = !result.Crashed && errors.Is(err, ErrRefused)
 	}
 	s.update(func() {
 		if result.Crashed {

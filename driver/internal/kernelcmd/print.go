@@ -53,6 +53,7 @@ func printStatus(out io.Writer, kernels []*kernel) error {
 		}
 		rows = append(rows, [][]any{
 			{"State", k.State},
+			{"Digest", cmp.Or(k.Digest, none)},
 			{"Started", when(k.StartedAt)},
 			{"Uptime", k.Uptime.Round(time.Second)},
 			{"Last activity", when(k.LastActivity)},

@@ -24,6 +24,8 @@ import (
 type Runtime interface {
 	// Launch starts a worker.
 	Launch() (Worker, *Failure)
+	// Unpin lets the next worker that loads have another model than the last. See [Pin].
+	Unpin()
 	// RunHook runs a command with more variables, and kills it when ctx ends.
 	RunHook(ctx context.Context, command, env []string) *Failure
 	// Sweep ends the processes that workers and hooks left behind.
@@ -99,6 +101,11 @@ func New(config Config, runtime Runtime) *Machine {
 
 // Run starts workers until the task is over, and returns why it failed, if it did.
 func (m *Machine) Run() *Failure {
+	defer func() {
+		if m.Ending() { // Nomad restarts a task by stopping it, and starting it again.
+			m.runtime.Unpin()
+		}
+	}()
 	var failures int // since the last batch that was served
 	for cause := CauseStart; ; m.update(func() { m.status.Restarts++ }) {
 		before := m.Status().BatchesDone
@@ -117,6 +124,7 @@ func (m *Machine) Run() *Failure {
 			return nil
 		case CauseRestart:
 			cause = CauseRestart
+			m.runtime.Unpin()
 		}
 	}
 }

@@ -109,6 +109,7 @@ func (f *fake) RunHook(ctx context.Context, command, env []string) *Failure {
 
 func (*fake) Sweep() error       { return nil }
 func (*fake) Rest()              {}
+func (*fake) Unpin()             {}
 func (*fake) TurnToStop() func() { return func() {} }
 
 func (*fake) TurnToStart(context.Context, func()) (func(), error) { return func() {}, nil }

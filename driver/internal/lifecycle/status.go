@@ -69,6 +69,8 @@ type Status struct {
 	Uptime       time.Duration `json:"uptime_ns"`
 	LastActivity time.Time     `json:"last_activity,omitzero"`
 	WorkerPID    int           `json:"worker_pid,omitempty"`
+	// Digest is that of the model that the task last loaded.
+	Digest string `json:"digest,omitempty"`
 	// InPoststart says that it runs, but that its poststart hooks may yet fail it.
 	InPoststart bool `json:"in_poststart,omitempty"`
 	// Starts counts the workers that became ready.

@@ -20,6 +20,7 @@ type Dir string
 const (
 	socketName  = "control.sock"
 	recordName  = "record.json"
+	pinName     = "model.json"
 	logName     = "supervisor.log" // its stderr, for a bug or a record that cannot be written
 	claimedName = "claimed"
 	toldName    = "events-told"
@@ -28,12 +29,18 @@ const (
 // File returns the path of a file in the folder.
 func (d Dir) File(name string) string { return filepath.Join(string(d), name) }
 
-// Reset leaves the folder empty.
+// Reset leaves nothing in the folder but the digest of the task's model.
 func (d Dir) Reset() error {
-	if err := os.RemoveAll(string(d)); err != nil {
-		return err
+	entries, err := os.ReadDir(string(d))
+	if errors.Is(err, fs.ErrNotExist) {
+		return os.Mkdir(string(d), 0o700)
 	}
-	return os.Mkdir(string(d), 0o700)
+	for _, entry := range entries {
+		if entry.Name() != pinName {
+			err = errors.Join(err, os.RemoveAll(d.File(entry.Name())))
+		}
+	}
+	return err
 }
 
 func (d Dir) removed() bool {
@@ -63,12 +70,12 @@ func (d Dir) Told() int {
 	return seq
 }
 
-func (d Dir) write(r Record) error {
-	data, err := json.Marshal(r)
+func (d Dir) write(name string, v any) error {
+	data, err := json.Marshal(v)
 	if err != nil {
 		return err
 	}
-	return renameio.WriteFile(d.File(recordName), data, 0o600, renameio.WithTempDir(string(d)))
+	return renameio.WriteFile(d.File(name), data, 0o600, renameio.WithTempDir(string(d)))
 }
 
 // ErrLost is for a supervisor that is gone and left no record, or never was.

@@ -105,7 +105,9 @@ func (w *workerProcess) send(v any) {
 
 func (w *workerProcess) listen(onReady func()) {
 	defer close(w.heard)
-	w.send(w.supervisor.spec.Worker)
+	spec := w.supervisor.spec.Worker
+	spec.Pin = w.supervisor.pin()
+	w.send(spec)
 	ready := sync.OnceFunc(func() {
 		close(w.ready)
 		onReady()
@@ -116,6 +118,8 @@ func (w *workerProcess) listen(onReady func()) {
 		switch err := reports.Decode(&report); {
 		case err != nil:
 			return
+		case report.Pin != nil:
+			w.supervisor.setPin(*report.Pin)
 		case report.Ready:
 			ready()
 		case report.Drained:

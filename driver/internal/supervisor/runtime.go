@@ -17,7 +17,7 @@ import (
 	"github.com/nomad-caravan/caravan/driver/internal/sandbox"
 )
 
-// This file, launch.go and turns.go make the supervisor a [lifecycle.Runtime].
+// This file, launch.go, pin.go and turns.go make the supervisor a [lifecycle.Runtime].
 
 // sweepTimeout allows for a GPU's driver, which frees memory as a process dies.
 const sweepTimeout = 30 * time.Second

@@ -69,6 +69,7 @@ type supervisor struct {
 	stdout, stderr *logRelay
 
 	workers workers
+	pinned  pinned
 }
 
 // The descriptors that a supervisor starts with.
@@ -82,6 +83,7 @@ func Run(ctx context.Context) error {
 		return fmt.Errorf("only the task driver can start a supervisor: %w", err)
 	}
 	proctree.ShowAs(Command)
+	s.pinned.pin = s.spec.Dir.readPin()
 	s.machine = lifecycle.New(s.spec.Worker.Config.Config, s)
 	calls := s.serve(control)
 
@@ -98,7 +100,7 @@ func Run(ctx context.Context) error {
 	// The socket stays open until the process exits: whoever finds it closed
 	// can count on the record, or on there never being one.
 	defer calls.finish()
-	if err := s.spec.Dir.write(s.record()); err != nil {
+	if err := s.spec.Dir.write(recordName, s.record()); err != nil {
 		return fmt.Errorf("keep the exit status: %w", err)
 	}
 	return nil
@@ -205,6 +207,7 @@ func (s *supervisor) stopIfAbandoned(ctx context.Context) {
 func (s *supervisor) record() Record {
 	events, _ := s.machine.Events()
 	r := Record{Version: Version, PID: os.Getpid(), Status: s.machine.Status(), Events: events, Stopping: s.machine.Ending()}
+	r.Status.Digest = s.pin().Digest
 	select {
 	case <-s.ended:
 		r.Ended, r.Failure = true, s.failure

@@ -4,6 +4,7 @@ import (
 	"crypto/ed25519"
 
 	"github.com/nomad-caravan/caravan/driver/internal/engine"
+	"github.com/nomad-caravan/caravan/driver/internal/lifecycle"
 	"github.com/nomad-caravan/caravan/driver/internal/sandbox"
 	"github.com/nomad-caravan/caravan/driver/internal/taskconfig"
 	"github.com/nomad-caravan/caravan/internal/replica"
@@ -31,6 +32,8 @@ type Spec struct {
 	Config taskconfig.Config
 	// Description lacks what only the engine knows.
 	Description replica.Description
+	// Pin is the model that the task's last worker had.
+	Pin lifecycle.Pin
 	// Folders are where the config may name files.
 	Folders  sandbox.Folders
 	Cores    int
@@ -53,6 +56,8 @@ const (
 // Report is what a worker tells. It runs user code, so its word is taken only
 // about itself.
 type Report struct {
+	// Pin comes before the worker takes its first batch.
+	Pin     *lifecycle.Pin
 	Ready   bool
 	Drained bool
 	// Error is why it is about to exit.

@@ -5,6 +5,7 @@ package worker
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -101,12 +102,18 @@ func (w *worker) run(drain, finish context.Context) error {
 	if err != nil {
 		return err
 	}
+	description := w.spec.Description
+	description.Loaded, description.ChecksTokens = e.Describe(), len(gate.Keys) > 0
+	pin, err := w.spec.Pin.Next(description.Digest, time.Now().UTC())
+	if err != nil {
+		return engine.Permanent(err)
+	}
+	description.LoadedAt, description.Replaced = pin.LoadedAt, pin.Replaced
 	if !w.meter.Decide() {
 		<-finish.Done() // The supervisor is about to kill it.
 		return nil
 	}
-	description := w.spec.Description
-	description.Loaded, description.ChecksTokens = e.Describe(), len(gate.Keys) > 0
+	w.report(Report{Pin: &pin})
 	serve(description)
 	w.report(Report{Ready: true})
 	w.log.Info("ready", "engine", description.Engine, "backend", description.Backend, "lanes", description.Lanes, "slots", description.Slots)
@@ -152,7 +159,7 @@ func (w *worker) metered(e engine.Engine) replica.RunFunc {
 		}
 		batch := w.meter.Begin(bytes)
 		outputs, busy, err := e.Run(inputs)
-		w.meter.End(batch, tensor.TotalBytes(outputs), err == nil)
+		w.meter.End(batch, tensor.TotalBytes(outputs), err == nil || errors.Is(err, replica.ErrRefused)) // A refusal is a healthy model's answer.
 		return outputs, busy, markCrash(e, err)
 	}
 }
