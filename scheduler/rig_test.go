@@ -113,7 +113,7 @@ func (n *fakeNomad) list(service string, w *worker, tags ...string) {
 	addr, d := w.web.Listener.Addr().(*net.TCPAddr), w.description
 	n.change(func() {
 		n.services = append(n.services, &nomad.ServiceRegistration{
-			ServiceName: service, Namespace: d.Namespace, JobID: service, AllocID: d.AllocID,
+			ServiceName: service, Namespace: d.Namespace, JobID: cmp.Or(d.JobID, service), AllocID: d.AllocID,
 			Address: addr.IP.String(), Port: addr.Port, Tags: append(tags, "caravan"),
 		})
 	})

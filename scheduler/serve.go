@@ -67,7 +67,11 @@ func serve(ctx context.Context, c config, listener net.Listener, log hclog.Logge
 	}
 	defer tracer.Close()
 	routing := dispatch.Routing{Pipelines: c.Pipelines.Routing, Delay: c.Delay.Routing.limits(), Monitor: decisions.Observe}
-	dispatcher := dispatch.New(dispatch.Config{Namespace: c.Namespace, Log: log, Metrics: registry, Routing: routing, Issuer: issuer, Limits: c.limits()})
+	dispatching := dispatch.Config{Namespace: c.Namespace, Log: log, Metrics: registry, Routing: routing, Issuer: issuer, Limits: c.limits()}
+	if n, ok := sources[0].(discovery.Nomad); ok {
+		dispatching.Rolling = n.Rolling
+	}
+	dispatcher := dispatch.New(dispatching)
 	defer dispatcher.Close()
 	placing := newPlacer(c, dispatcher, sources, decisions.Observe, log)
 	defer watch(sources, dispatcher, placing)()

@@ -34,6 +34,9 @@ type Scheduler interface {
 	// Resize changes a request's units, to more than have been given out. A
 	// sequence goes on for as long as it gains one before its last is complete.
 	Resize(now time.Time, id string, size int) error
+	// Restart takes back all that was given out of the request with r's ID, none of which
+	// may be running. It waits again in the place that it had, with r's Size, Class and Alone.
+	Restart(now time.Time, r Request) error
 	// Vacate sends a lane's sequences back to wait, as when its cache is lost.
 	Vacate(l *Lane)
 	// Collect returns the requests that have ended since it was last called, and

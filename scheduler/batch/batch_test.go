@@ -218,3 +218,20 @@ func BenchmarkDepth(b *testing.B) {
 		})
 	}
 }
+
+func TestARequestThatRunsAloneWaitsForNoOther(t *testing.T) {
+	s := newScheduler(t, batch.Config{Policy: batch.FIFO, MaxWait: time.Second})
+	submit(t, s, 0, batch.Request{ID: "a", Alone: true}, batch.Request{ID: "b"}, batch.Request{ID: "c", Alone: true}, batch.Request{ID: "d"})
+	wantBatches(t, s, 0, batch.Hint{Size: 8}, "a 1", "b 1", "c 1")
+}
+
+func TestARestartedRequestKeepsItsPlace(t *testing.T) {
+	s := newScheduler(t, batch.Config{Policy: batch.FIFO})
+	submit(t, s, 0, batch.Request{ID: "a", Size: 3}, batch.Request{ID: "b"})
+	wantError(t, s.Complete(start, batch.Result{Part: s.Next(start, batch.Hint{Size: 2})[0]}), nil)
+	wantError(t, s.Restart(start, batch.Request{ID: "a", Size: 4}), nil)
+	if got, want := s.Stats(), (batch.Stats{Waiting: 2, Size: 5}); got != want {
+		t.Errorf("got %+v, want %+v", got, want)
+	}
+	wantBatches(t, s, 0, batch.Hint{Size: 4}, "a 4", "b 1")
+}

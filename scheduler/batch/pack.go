@@ -19,12 +19,13 @@ type draft struct {
 // request too large for any batch is split.
 func (d *draft) add(e *entry, room Hint) int {
 	units := min(e.Request.Size-e.given, room.Size)
-	if d.full = d.full || d.size+units > room.Size; d.full {
+	d.full = d.full || d.size+units > room.Size || e.Request.Alone && d.requests > 0
+	if d.full {
 		return 0
 	}
 	d.requests++
 	d.size += units
-	d.full = d.size == room.Size || d.requests == room.Requests
+	d.full = d.size == room.Size || d.requests == room.Requests || e.Request.Alone
 	return units
 }
 
@@ -50,7 +51,7 @@ func (q *queue) survey(now time.Time, room Hint, enough func(class string, d dra
 func (q *queue) patience(e *entry) time.Time {
 	wait := q.config.MaxWait
 	switch {
-	case e.State == Running:
+	case e.State == Running || e.Request.Alone:
 		wait = 0
 	case wait > 0 && !e.Request.Deadline.IsZero():
 		wait = min(wait, e.Request.Deadline.Sub(e.Arrived)/2)

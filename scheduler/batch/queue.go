@@ -147,6 +147,27 @@ func (q *queue) Resize(now time.Time, id string, size int) error {
 	return nil
 }
 
+func (q *queue) Restart(now time.Time, r Request) error {
+	e, err := q.live(now, r.ID)
+	switch {
+	case err != nil:
+		return err
+	case e.seat != nil:
+		return ErrTooLate
+	case r.Size < 1:
+		return fmt.Errorf("got a size of %d, want 1 or more", r.Size)
+	case e.place != nil:
+		q.leave(e)
+	}
+	if e.State == Running {
+		q.move(e, Waiting)
+	}
+	e.given, e.done = 0, 0
+	e.Request.Size, e.Request.Class, e.Request.Alone = r.Size, r.Class, r.Alone
+	q.join(e)
+	return nil
+}
+
 func (q *queue) Collect(now time.Time) (ended []Status, next time.Time) {
 	q.expire(now)
 	ended, q.ended = q.ended, nil

@@ -19,6 +19,8 @@ type Request struct {
 	Bytes int
 	// Class is equal among the requests that may share a batch.
 	Class string
+	// Alone gives it a batch of its own, which waits for no other request.
+	Alone bool
 }
 
 // Priority says which requests go first. Its zero value is [Normal].

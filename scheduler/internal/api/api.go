@@ -24,6 +24,7 @@ const (
 	HeaderTimeout   = "Caravan-Timeout"
 	HeaderAffinity  = "Caravan-Affinity"
 	HeaderReplica   = "Caravan-Replica"
+	HeaderDigest    = "Caravan-Digest"
 	HeaderBatchRows = "Caravan-Batch-Rows"
 )
 
@@ -114,8 +115,14 @@ type Model struct {
 	Namespace string           `json:"namespace"`
 	Ready     bool             `json:"ready"`
 	Batching  replica.Batching `json:"batching,omitzero"`
-	Queue     Queue            `json:"queue"`
-	Replicas  []Replica        `json:"replicas"`
+	// Digest, Unbatched and WhyUnbatched are those of the newest replica that serves.
+	Digest       string `json:"digest,omitempty"`
+	Unbatched    bool   `json:"unbatched,omitempty"`
+	WhyUnbatched string `json:"why_unbatched,omitempty"`
+	// Disagreement names the jobs, if some replicas stand by.
+	Disagreement string    `json:"disagreement,omitempty"`
+	Queue        Queue     `json:"queue"`
+	Replicas     []Replica `json:"replicas"`
 	// Templates has first the one that its replicas are made from. Any others only clash with it.
 	Templates []Template `json:"templates,omitempty"`
 }
@@ -147,7 +154,9 @@ const (
 	Connecting ReplicaState = "connecting"
 	Starting   ReplicaState = "starting"
 	Ready      ReplicaState = "ready"
-	Draining   ReplicaState = "draining"
+	// Standby is ready, but is sent no work, since its model is not the one that serves.
+	Standby  ReplicaState = "standby"
+	Draining ReplicaState = "draining"
 )
 
 // Replica is one task that serves a model.
@@ -186,8 +195,9 @@ type Request struct {
 	// WaitSeconds runs until it first reached a replica, and RunSeconds from then on.
 	WaitSeconds float64 `json:"wait_seconds"`
 	RunSeconds  float64 `json:"run_seconds"`
-	// Replica and BatchRows are of the last batch that it was in.
+	// Replica, Digest and BatchRows are of the last batch that it was in.
 	Replica   string  `json:"replica,omitempty"`
+	Digest    string  `json:"digest,omitempty"`
 	BatchRows int     `json:"batch_rows,omitempty"`
 	Retries   int     `json:"retries,omitempty"`
 	Outcome   Outcome `json:"outcome,omitempty"`

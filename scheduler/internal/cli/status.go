@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"net/url"
 	"slices"
@@ -71,6 +72,12 @@ func printStatus(w io.Writer, status api.Status, withInterface bool) error {
 		t.row("Warning: " + warning)
 		t.row()
 	}
+	for _, m := range status.Models {
+		if m.Disagreement != "" {
+			t.row("Warning: " + m.Disagreement)
+			t.row()
+		}
+	}
 	if p := status.Placer; p != nil && p.Error != "" {
 		t.row("This scheduler routes, but does not place: " + p.Error)
 		t.row()
@@ -85,6 +92,8 @@ func printStatus(w io.Writer, status api.Status, withInterface bool) error {
 		batching := []any{"", "", ""}
 		if b := m.Batching; slices.ContainsFunc(m.Replicas, isServer) {
 			batching[0] = b.Policy
+		} else if m.Unbatched {
+			batching = []any{b.Policy, "unbatched", ""}
 		} else if b.MaxRows > 0 {
 			batching = []any{b.Policy, b.MaxRows, b.MaxWait}
 		}
@@ -93,22 +102,22 @@ func printStatus(w io.Writer, status api.Status, withInterface bool) error {
 	}
 	printTemplates(t, status.Models)
 	t.row()
-	t.row("REPLICA", "MODEL", "STATE", "NODE", "ADDRESS", "ENGINE", "GPU", "LANES", "BATCHES", "ERROR")
-	var described *replica.Description
+	t.row("REPLICA", "MODEL", "STATE", "NODE", "ADDRESS", "ENGINE", "GPU", "LANES", "BATCHES", "DIGEST", "ERROR")
 	for _, m := range status.Models {
 		for _, r := range m.Replicas {
-			node, engine, gpu, lanes := "", "", "", ""
+			var node, engine, gpu, lanes, digest string
 			if d := r.Description; d != nil {
-				described, node, engine, gpu, lanes = d, d.NodeName, strings.TrimSuffix(d.Engine+"/"+d.Backend, "/"), describeGPU(d.Device), fmt.Sprint(d.Lanes)
+				node, engine, gpu = d.NodeName, strings.TrimSuffix(d.Engine+"/"+d.Backend, "/"), describeGPU(d.Device)
+				lanes, digest = fmt.Sprint(d.Lanes), replica.ShortDigest(d.Digest)
 			}
 			if isServer(r) {
 				lanes = fmt.Sprint("slots: ", r.Description.Slots)
 			}
-			t.row(shortID(r.AllocID), m.Name, r.State, node, r.Addr, engine, gpu, lanes, r.Batches, r.Error)
+			t.row(shortID(r.AllocID), m.Name, r.State, node, r.Addr, engine, gpu, lanes, r.Batches, digest, r.Error)
 		}
 	}
-	if withInterface && described != nil {
-		printInterface(t, described)
+	if withInterface {
+		printInterface(t, status.Models[0])
 	}
 	return t.Flush()
 }
@@ -132,14 +141,50 @@ func printTemplates(t table, models []api.Model) {
 }
 
 // printInterface shows what a request must fit. A server does not say.
-func printInterface(t table, d *replica.Description) {
+func printInterface(t table, m api.Model) {
+	i := slices.IndexFunc(m.Replicas, func(r api.Replica) bool { return r.Description != nil && r.Description.Digest == m.Digest })
+	if i < 0 {
+		return
+	}
+	d := m.Replicas[i].Description
 	if g := d.Generation; g != nil {
 		t.row()
 		t.row("CONTEXT", "VOCABULARY", "CACHE TOKENS A LANE")
 		t.row(g.Context, g.Vocabulary, g.Blocks*g.BlockTokens)
 	} else if len(d.Inputs) > 0 {
 		printTensors(t, d)
+		printBatching(t, m.Replicas)
 	}
+}
+
+// printBatching names the replicas only where they differ.
+func printBatching(t table, replicas []api.Replica) {
+	ids := map[string][]string{}
+	for _, r := range replicas {
+		if d := r.Description; d != nil && len(d.Inputs) > 0 {
+			sentence := describeBatching(d)
+			ids[sentence] = append(ids[sentence], shortID(r.AllocID))
+		}
+	}
+	t.row()
+	for _, sentence := range slices.Sorted(maps.Keys(ids)) {
+		if len(ids) > 1 {
+			sentence = strings.Join(ids[sentence], ", ") + ": " + sentence
+		}
+		t.row(sentence)
+	}
+}
+
+func describeBatching(d *replica.Description) string {
+	switch {
+	case d.Unbatched && d.WhyUnbatched == "":
+		return "Not batched. Each request runs alone."
+	case d.Unbatched:
+		return "Not batched. Each request runs alone, because " + d.WhyUnbatched + "."
+	case len(d.OptionalInputs) > 0:
+		return fmt.Sprintf("Batched, up to %d rows. A request that gives an optional input runs alone.", d.Batching.MaxRows)
+	}
+	return fmt.Sprintf("Batched, up to %d rows.", d.Batching.MaxRows)
 }
 
 func printTensors(t table, d *replica.Description) {
@@ -147,6 +192,9 @@ func printTensors(t table, d *replica.Description) {
 	t.row("TENSOR", "NAME", "DATATYPE", "SHAPE")
 	for _, s := range d.Inputs {
 		t.row("input", s.Name, s.Datatype, d.WholeShape(s, tensor.Varies))
+	}
+	for _, s := range d.OptionalInputs {
+		t.row("optional input", s.Name, s.Datatype, s.Shape)
 	}
 	for _, s := range d.Outputs {
 		t.row("output", s.Name, s.Datatype, d.WholeShape(s, tensor.Varies))

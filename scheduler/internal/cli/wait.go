@@ -103,11 +103,12 @@ func invalid(t api.Template) error {
 // shortfall is empty for a model that rests at zero, since to wait does not wake it.
 func shortfall(m api.Model) string {
 	t := m.Templates[0]
-	switch want := max(t.Min, min(t.Wanted, 1)); {
+	want, loaded := max(t.Min, min(t.Wanted, 1)), m.Count(api.Ready)+m.Count(api.Standby)
+	switch {
 	case t.Pending:
 		return cmp.Or(t.Waiting, fmt.Sprintf("no scheduler has begun to place model %q", m.Name))
-	case m.Count(api.Ready) < want:
-		return cmp.Or(t.Waiting, fmt.Sprintf("model %q has %d of %d replicas ready", m.Name, m.Count(api.Ready), want))
+	case loaded < want:
+		return cmp.Or(t.Waiting, fmt.Sprintf("model %q has %d of %d replicas ready", m.Name, loaded, want))
 	}
 	return ""
 }

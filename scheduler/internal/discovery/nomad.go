@@ -66,6 +66,22 @@ func (n Nomad) instances(ctx context.Context, s nomadService) (instances []Insta
 	return instances, nil
 }
 
+// Rolling reports whether a job runs allocations of more than one version. An update
+// in place, such as a change of count, gives every allocation the new version at once.
+func (n Nomad) Rolling(ctx context.Context, namespace, jobID string) (bool, error) {
+	allocs, _, err := n.Client.Jobs().Allocations(jobID, false, (&nomad.QueryOptions{Namespace: namespace}).WithContext(ctx))
+	if err != nil {
+		return false, fmt.Errorf("read the allocations of job %q from Nomad: %w", jobID, err)
+	}
+	versions := map[uint64]bool{}
+	for _, a := range allocs {
+		if a.ClientStatus == nomad.AllocClientStatusPending || a.ClientStatus == nomad.AllocClientStatusRunning {
+			versions[a.JobVersion] = true
+		}
+	}
+	return len(versions) > 1, nil
+}
+
 // Rolls returns a job's deployments, newest first. A job that is not there has
 // none. A version that Nomad has yet to evaluate stands first, as a pending one.
 func (n Nomad) Rolls(ctx context.Context, namespace, jobID string) (rolls []api.Roll, err error) {

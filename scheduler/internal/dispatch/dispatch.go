@@ -27,6 +27,8 @@ type Config struct {
 	Limits  model.Limits
 	Routing Routing
 	Issuer  *replica.Issuer
+	// Rolling reports whether a job has allocations of more than one version. It is nil without Nomad.
+	Rolling func(ctx context.Context, namespace, jobID string) (bool, error)
 	// Namespace is the one whose models are called by their bare names.
 	Namespace string
 	Log       hclog.Logger

@@ -66,8 +66,12 @@ func (m *Model) manage(managed *Managed, retiring map[string]bool) {
 			return
 		}
 		m.outdated = m.outdated || m.managed != nil && managed != nil && m.managed.Digest != managed.Digest
+		var template *api.Template
+		if managed != nil {
+			template = &managed.Templates[0]
+		}
 		m.managed = managed
-		m.state.Manage(managed != nil)
+		m.state.Manage(template)
 		m.tellLocked()
 		for r := range m.links {
 			if retiring[r.AllocID] {
@@ -146,12 +150,8 @@ func (m *Model) usage() Usage {
 		if r.State == api.Ready || r.Running > 0 {
 			u.Batches[r.AllocID] += r.Running
 		}
-		if d := r.Description; r.State == api.Ready && r.AllocID != "" {
-			loaded := scaling.Loaded{Rows: d.Lanes}
-			if !d.Unbatched {
-				loaded.Rows *= d.Batching.MaxRows
-			}
-			loaded.Rows += d.Slots
+		if d := r.Description; (r.State == api.Ready || r.State == api.Standby) && r.AllocID != "" {
+			loaded := scaling.Loaded{Rows: d.RowsAtOnce(), StandsBy: r.State == api.Standby}
 			for _, resident := range d.Resident {
 				loaded.Bytes += resident.Bytes
 			}

@@ -74,7 +74,7 @@ func (m *metrics) forModel(name string) *modelMetrics {
 	for _, o := range api.Outcomes {
 		mm.requests[o] = m.requests.WithLabelValues(name, string(o))
 	}
-	for _, f := range []model.Fate{model.Served, model.Failed, model.Lost} {
+	for _, f := range []model.Fate{model.Served, model.Refused, model.Failed, model.Lost} {
 		mm.batches[f] = m.batches.WithLabelValues(name, string(f))
 	}
 	for p := batch.Low; p <= batch.Critical; p++ {
@@ -137,7 +137,7 @@ func (g gauges) Collect(out chan<- prometheus.Metric) {
 		gauge(queueRequests, m.Queue.Preempted, m.Name, string(batch.Preempted))
 		gauge(queueRows, m.Queue.Rows, m.Name)
 		gauge(queueBytes, m.Queue.Bytes, m.Name)
-		for _, state := range []api.ReplicaState{api.Connecting, api.Starting, api.Ready, api.Draining} {
+		for _, state := range []api.ReplicaState{api.Connecting, api.Starting, api.Ready, api.Standby, api.Draining} {
 			gauge(replicas, m.Count(state), m.Name, string(state))
 		}
 	}

@@ -35,6 +35,7 @@ type Model struct {
 	tags        *routingTags // that its routing was last set from
 	forget      bool
 	closed      bool
+	following   bool // whether [Model.followRollouts] runs
 
 	// described says that a replica has told what the model takes. If the template has
 	// changed since, that is outdated, and is forgotten with the last replica.
@@ -121,6 +122,10 @@ func (m *Model) act(a model.Actions) {
 	if !m.described && m.state.Ready() || m.managed != nil && len(a.Drop) > 0 {
 		m.described = m.described || m.state.Ready()
 		m.tellLocked()
+	}
+	if !m.following && len(m.state.Divided()) > 0 {
+		m.following = true
+		m.d.running.Go(m.followRollouts)
 	}
 	m.description, m.forget = m.state.Description(), a.Forget
 	// To ring early is harmless, so most requests need no system call here.

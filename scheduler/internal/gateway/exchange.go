@@ -56,6 +56,7 @@ func (g *gateway) begin(x *exchange, r *http.Request, reply http.Header) error {
 	if x.request.Affinity = strings.Clone(header.Get(api.HeaderAffinity)); len(x.request.Affinity) > maxIDBytes {
 		return api.Errorf(api.Invalid, "%s: got %d bytes, want at most %d", api.HeaderAffinity, len(x.request.Affinity), maxIDBytes)
 	}
+	x.request.Digest = strings.Clone(header.Get(api.HeaderDigest))
 	if text := header.Get(api.HeaderPriority); text != "" {
 		if err := x.request.Priority.UnmarshalText([]byte(text)); err != nil {
 			return api.Errorf(api.Invalid, "%s: %w", api.HeaderPriority, err)
@@ -127,6 +128,9 @@ func (x *exchange) end(reply http.Header, err error) {
 	if record.BatchRows > 0 {
 		reply.Set(api.HeaderReplica, record.Replica)
 		reply.Set(api.HeaderBatchRows, strconv.Itoa(record.BatchRows))
+		if record.Digest != "" {
+			reply.Set(api.HeaderDigest, record.Digest)
+		}
 	}
 	queued := record.State != ""
 	record = x.model.Finish(x.arrived, record, err)

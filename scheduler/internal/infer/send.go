@@ -10,6 +10,7 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/schollz/progressbar/v3"
@@ -41,14 +42,17 @@ type sender struct {
 	request  kserve.Request
 	memory   *mappings
 	progress io.Writer // nil for no bar
+	// digest is that of the first model to answer, which must give every answer.
+	digest *atomic.Pointer[string]
 }
 
 func (s *sender) sendAll(ctx context.Context) (kserve.Response, error) {
+	s.digest = new(atomic.Pointer[string])
 	inputs := s.request.Inputs
 	rowBytes := 0
 	for _, t := range inputs {
 		elements, _ := t.Shape.Elements()
-		rowBytes += max(len(t.Data), elements*s.datatype(t).Size()) / t.Rows()
+		rowBytes += max(len(t.Data), elements*s.datatype(t).Size()) / max(1, t.Rows())
 	}
 	rows := max(1, min(s.rows, partBytes/max(1, rowBytes)))
 	answers := spool{ifUneven: "--rows 0 sends all rows in one request"}
@@ -187,7 +191,7 @@ func (s *sender) post(ctx context.Context, header http.Header, body []byte, dead
 		ctx, cancel = context.WithDeadlineCause(ctx, deadline.Add(grace), fmt.Errorf("the scheduler did not answer within %v", s.timeout))
 		defer cancel()
 	}
-	replyHeader, reply, err := s.client.Do(ctx, http.MethodPost, s.path, header, body)
+	replyHeader, reply, err := s.askOneModel(ctx, header, body)
 	if err != nil {
 		return kserve.Response{}, cmp.Or(context.Cause(ctx), err)
 	}
@@ -196,4 +200,25 @@ func (s *sender) post(ctx context.Context, header http.Header, body []byte, dead
 		return kserve.Response{}, err
 	}
 	return kserve.DecodeResponse(text, binary)
+}
+
+// askOneModel holds a request to the first model that has answered. One that was
+// sent before that, and that another model answers, is sent again.
+func (s *sender) askOneModel(ctx context.Context, header http.Header, body []byte) (http.Header, []byte, error) {
+	if s.digest.Load() == nil {
+		replyHeader, reply, err := s.client.Do(ctx, http.MethodPost, s.path, header, body)
+		answered := replyHeader.Get(api.HeaderDigest)
+		if answered != "" {
+			s.digest.CompareAndSwap(nil, &answered)
+		}
+		if first := s.digest.Load(); err != nil || first == nil || *first == answered {
+			return replyHeader, reply, err
+		}
+	}
+	header.Set(api.HeaderDigest, *s.digest.Load())
+	replyHeader, reply, err := s.client.Do(ctx, http.MethodPost, s.path, header, body)
+	if refusal, ok := errors.AsType[*api.Refusal](err); ok && refusal.Status == http.StatusNotFound {
+		err = fmt.Errorf("the model that gave the first answers is gone, and one run never mixes two; run the command again: %w", err)
+	}
+	return replyHeader, reply, err
 }

@@ -4,8 +4,11 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
 	"time"
 
+	"github.com/nomad-caravan/caravan/internal/tensor"
 	"github.com/nomad-caravan/caravan/scheduler/batch"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 )
@@ -15,33 +18,32 @@ func (m *Model) Submit(now time.Time, req *Request) error {
 	if err := m.arrive(now, req, 0); err != nil {
 		return err
 	}
-	err := req.bind(m.newest)
-	for i := 0; err != nil && i < len(m.replicas); i++ {
-		if r := m.replicas[i]; r.expected() && req.bind(r) == nil {
-			err = nil
-		}
-	}
+	slices.SortFunc(req.Inputs, func(a, b tensor.Tensor) int { return strings.Compare(a.Name, b.Name) })
+	a, err := m.firstAttempt(req)
 	if err != nil {
 		return &api.Error{Outcome: api.Invalid, Err: err}
 	}
-	if err = m.enqueue(now, req, req.rows, req.class()); err == nil && req.Affinity != "" {
+	req.attempt, req.record.Rows = a, a.rows
+	err = m.enqueue(now, req, a.queued())
+	if err == nil && req.Affinity != "" {
 		m.homebound = append(m.homebound, req)
 	}
 	return err
 }
 
-// arrive starts a request's record, and refuses it if the wait for a replica is over.
+// arrive starts a request's record, and refuses it if no replica is to be had for it.
 func (m *Model) arrive(now time.Time, req *Request, rows int) error {
 	req.record = api.Request{ID: req.ID, Model: m.name, Priority: req.Priority, Rows: rows, Arrived: now, Deadline: req.Deadline}
 	if until := m.HoldUntil(); !until.IsZero() && !until.After(now) {
 		return m.Unavailable()
 	}
-	return nil
+	return m.checkDigest(req)
 }
 
-func (m *Model) enqueue(now time.Time, req *Request, size int, class string) error {
-	err := m.queue.Submit(now, batch.Request{ID: req.ID, Priority: req.Priority, Deadline: req.Deadline, Size: size, Bytes: req.Bytes, Class: class})
-	if err != nil {
+// enqueue takes the size and class in queued, and the rest from req.
+func (m *Model) enqueue(now time.Time, req *Request, queued batch.Request) error {
+	queued.ID, queued.Priority, queued.Deadline, queued.Bytes = req.ID, req.Priority, req.Deadline, req.Bytes
+	if err := m.queue.Submit(now, queued); err != nil {
 		return m.refusal(now, req, err)
 	}
 	if m.requests[req.ID] = req; !req.Deadline.IsZero() {
@@ -67,7 +69,7 @@ func (m *Model) timeToRun(now time.Time, rows int) time.Duration {
 	var rowsPerSecond float64
 	for _, r := range m.replicas {
 		if busy, ok := r.pace.usual(now); ok && r.state == api.Ready {
-			rowsPerSecond += float64(r.description.Lanes*r.maxRows()+r.description.Slots) / cmp.Or(busy, 1).Seconds()
+			rowsPerSecond += float64(r.description.RowsAtOnce()) / cmp.Or(busy, 1).Seconds()
 		}
 	}
 	if rowsPerSecond == 0 {

@@ -43,7 +43,7 @@ type Slot struct {
 	On      *Replica
 }
 
-// Refused is the fate of a call that never reached the server's model.
+// Refused is the fate of a call that never reached the server's model, and of a batch whose values the model would not take.
 const Refused Fate = "refused"
 
 // CallResult is how one try of a call has ended.
@@ -63,7 +63,7 @@ func (m *Model) SubmitCall(now time.Time, req *Request) error {
 	if err := m.arrive(now, req, 1); err != nil {
 		return err
 	}
-	return m.enqueue(now, req, 1, "")
+	return m.enqueue(now, req, batch.Request{Size: 1})
 }
 
 // begin gives req one of r's slots. It follows [Model.rankServers].

@@ -41,8 +41,9 @@ func (m *Model) rank(req *Request, candidates []pipeline.Candidate) bool {
 	}
 	for i, c := range candidates {
 		r := c.(*Replica)
-		r.filtered = m.decision.Candidates[i].RemovedBy != ""
-		r.passed = r.filtered
+		filtered := m.decision.Candidates[i].RemovedBy != ""
+		m.changed = m.changed || filtered != r.filtered
+		r.filtered, r.passed = filtered, filtered
 	}
 	return true
 }

@@ -69,13 +69,14 @@ func (m *Model) Requests(now time.Time) []api.Request {
 func (m *Model) Status() api.Model {
 	s := m.queue.Stats()
 	status := api.Model{
-		Name:     m.name,
-		Ready:    m.Ready(),
-		Queue:    api.Queue{Waiting: s.Waiting, Running: s.Running, Preempted: s.Preempted, Rows: s.Size, Bytes: s.Bytes},
-		Replicas: make([]api.Replica, len(m.replicas)),
+		Name:         m.name,
+		Ready:        m.Ready(),
+		Disagreement: m.disagreement(),
+		Queue:        api.Queue{Waiting: s.Waiting, Running: s.Running, Preempted: s.Preempted, Rows: s.Size, Bytes: s.Bytes},
+		Replicas:     make([]api.Replica, len(m.replicas)),
 	}
 	if d := m.Description(); d != nil {
-		status.Batching = d.Batching
+		status.Batching, status.Digest, status.Unbatched, status.WhyUnbatched = d.Batching, d.Digest, d.Unbatched, d.WhyUnbatched
 	}
 	for i, r := range m.replicas {
 		status.Replicas[i] = r.status()

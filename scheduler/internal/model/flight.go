@@ -20,6 +20,7 @@ type flight struct {
 	queued      bool      // it was sent to wait behind another
 	pieces      []piece
 	rows, bytes int
+	optional    bool // it gives an optional input
 	alone       bool // nothing else may be sent to the replica meanwhile
 }
 
@@ -41,7 +42,9 @@ type piece struct {
 // take relies on the queue to give out a request's rows in order.
 func (req *Request) take(part batch.Part) piece {
 	p := piece{req: req, part: part, inputs: req.unsent}
-	if req.unsentRows -= part.Size; req.unsentRows > 0 {
+	req.unsentRows -= part.Size
+	if req.unsentRows > 0 {
+		req.split = true
 		p.inputs, req.unsent = cut(req.unsent, part.Size)
 	}
 	return p
@@ -65,8 +68,12 @@ func rowsIn(pieces []piece) (rows int) {
 
 // launch spends one of r's credits.
 func (m *Model) launch(r *Replica, pieces []piece, alone bool) {
-	inputs, parts := make([]tensor.Tensor, len(r.contract.Inputs)), make([]tensor.Tensor, len(pieces))
-	for i, spec := range r.contract.Inputs {
+	specs, optional := r.contract.Inputs, len(pieces[0].inputs) > len(r.contract.Inputs)
+	if optional {
+		specs = r.contract.WholeInputs(pieces[0].inputs)
+	}
+	inputs, parts := make([]tensor.Tensor, len(specs)), make([]tensor.Tensor, len(pieces))
+	for i, spec := range specs {
 		for j, p := range pieces {
 			parts[j] = p.inputs[tensor.Index(p.inputs, spec.Name)]
 		}
@@ -74,10 +81,10 @@ func (m *Model) launch(r *Replica, pieces []piece, alone bool) {
 	}
 
 	m.batches++
-	f := &flight{id: m.batches, sent: m.now, started: m.now, queued: r.lanesBusy(), pieces: pieces, rows: rowsIn(pieces), bytes: tensor.TotalBytes(inputs), alone: alone}
+	f := &flight{id: m.batches, sent: m.now, started: m.now, queued: r.lanesBusy(), pieces: pieces, rows: rowsIn(pieces), bytes: tensor.TotalBytes(inputs), optional: optional, alone: alone}
 	for _, p := range pieces {
 		p.req.flying++
-		p.req.on, p.req.record.Replica, p.req.record.BatchRows = r, r.allocID(), f.rows
+		p.req.on, p.req.record.Replica, p.req.record.Digest, p.req.record.BatchRows = r, r.allocID(), r.digest(), f.rows
 		m.remember(p.req, r)
 	}
 	r.credits, r.lastSent = r.credits-1, m.now
@@ -103,14 +110,16 @@ func (m *Model) land(now time.Time, r *Replica, result replica.Result) error {
 		r.flights[lanes-1].started = now
 	}
 
-	err := r.description.CheckOutputs(result.Outputs, f.rows)
-	if result.Failure != "" {
-		err = errors.New(result.Failure)
+	if result.Refused {
+		m.ground(r, f, result.Busy, Refused)
+		refusal := &api.Private{Summary: replica.ErrRefused.Error(), Err: errors.New(result.Failure)}
+		m.bisect(now, f.pieces, &api.Error{Outcome: api.Invalid, Err: refusal})
+		return nil
 	}
-	if err != nil {
+	if err := f.check(r, result); err != nil {
 		r.failures++
-		m.ground(f, result.Busy, Failed)
-		m.bisect(now, r, f.pieces, err)
+		m.ground(r, f, result.Busy, Failed)
+		m.bisect(now, f.pieces, fmt.Errorf("replica %s failed the request: %w", r.allocID(), err))
 		return nil
 	}
 	m.served(now, r, f, result.Busy)
@@ -120,9 +129,21 @@ func (m *Model) land(now time.Time, r *Replica, result replica.Result) error {
 		if i < len(f.pieces)-1 {
 			outputs, rest = cut(rest, p.part.Size)
 		}
+		p.req.answeredBy = r.identity
 		m.answer(now, p, outputs)
 	}
 	return nil
+}
+
+// check returns why a result from r is no answer to the batch.
+func (f *flight) check(r *Replica, result replica.Result) error {
+	switch {
+	case result.Failure != "":
+		return errors.New(result.Failure)
+	case f.optional:
+		return r.description.CheckOutputs(result.Outputs, replica.NoRows)
+	}
+	return r.description.CheckOutputs(result.Outputs, f.rows)
 }
 
 func (m *Model) crash(now time.Time, r *Replica, failure string, alone bool) {
@@ -131,13 +152,14 @@ func (m *Model) crash(now time.Time, r *Replica, failure string, alone bool) {
 }
 
 func (m *Model) served(now time.Time, r *Replica, f *flight, busy time.Duration) {
-	m.ground(f, busy, Served)
+	m.ground(r, f, busy, Served)
 	r.pace.add(now, sample{bytes: f.bytes, busy: busy, overrun: f.overrun(now, busy)})
 	r.history.add(now.Sub(r.model.born), now.Sub(f.started), busy, f.rows, r.description.Lanes)
 	r.failures = 0
 }
 
-func (m *Model) ground(f *flight, busy time.Duration, fate Fate) {
+func (m *Model) ground(r *Replica, f *flight, busy time.Duration, fate Fate) {
+	m.changed = m.changed || r.state != api.Ready || r.filtered // What is left of its requests may have nowhere to go.
 	for _, p := range f.pieces {
 		p.req.flying--
 	}

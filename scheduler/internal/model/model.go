@@ -7,7 +7,6 @@ package model
 
 import (
 	"cmp"
-	"errors"
 	"maps"
 	"slices"
 	"time"
@@ -91,18 +90,20 @@ type Model struct {
 	retries  []retry
 	batches  uint64
 
-	replicas []*Replica
+	replicas    []*Replica
+	connections uint64
+	// takers is those that are expected, in the order in which a request is checked against them.
+	takers []*Replica
 	// newest is the replica that speaks for the model. It stays when the last one
 	// has gone, so that requests can still be checked while they are held.
 	newest *Replica
-	// changed says that a replica has come, gone or changed state since the last step.
+	// changed says that a replica has come, gone, changed state or been filtered since the last step.
 	changed bool
 	// recalled is those that have asked for a credit back since then.
 	recalled []*Replica
 	// unready and empty are when the last ready replica, and the very last, went.
 	// Each is zero while there is one.
 	unready, empty time.Time
-	managed        bool
 
 	routing  Routing
 	ready    []pipeline.Candidate
@@ -116,6 +117,7 @@ type Model struct {
 	homes     *simplelru.LRU[string, *Replica]
 	homebound []*Request
 
+	choosing
 	calling
 	generating
 
@@ -135,7 +137,7 @@ func New(now time.Time, name string, limits Limits) (*Model, error) {
 func (m *Model) Step(now time.Time) Actions {
 	m.now, m.age = now, now.Sub(m.born)
 	m.watchReplicas()
-	if m.changed {
+	if m.changed || !m.chooseAt.IsZero() && m.reached(m.chooseAt) {
 		m.changed = false
 		m.review()
 	}
@@ -187,10 +189,13 @@ func (m *Model) collect() {
 
 // review brings the model up to date with its replicas.
 func (m *Model) review() {
+	m.chooseServing()
+	m.reviewTakers()
 	m.ready = m.ready[:0]
+	tooEarly := m.awaitsFirstContact()
 	var newest *Replica
 	for _, r := range m.replicas {
-		if r.state == api.Ready {
+		if r.state == api.Ready && !tooEarly {
 			m.ready = append(m.ready, r)
 		}
 		if r.expected() && (newest == nil || r.readySince.After(newest.readySince)) {
@@ -217,18 +222,8 @@ func (m *Model) review() {
 		config.Policy = batch.ByPriority
 		_ = m.queue.Configure(config)
 	}
-	m.abandon(func(req *Request) error {
-		if slices.ContainsFunc(m.replicas, func(r *Replica) bool { return r.expected() && req.fits(r) }) {
-			return nil
-		}
-		err := errors.New("it has another engine")
-		if req.contract != nil {
-			_, err = req.check(newest.contract)
-		} else if req.Sequence != nil {
-			err = req.Sequence.check(newest)
-		}
-		return api.Errorf(api.Unavailable, "model %q was updated while the request waited, and no replica takes it now: %w", m.name, err)
-	})
+	m.restartStranded()
+	m.abandon(m.stranded)
 }
 
 // since keeps in at the time from which a condition has held, or zero.
@@ -240,14 +235,14 @@ func since(at *time.Time, holds bool, now time.Time) {
 	}
 }
 
-// Manage says whether a template stands behind the model. If so it is never
+// Manage gives the template that stands behind the model, or nil. With one it is never
 // forgotten, and holds its requests until a replica comes or the outer loop gives them up.
-func (m *Model) Manage(managed bool) { m.managed = managed }
+func (m *Model) Manage(t *api.Template) { m.template, m.changed = t, true }
 
 // HoldUntil returns when the model stops holding requests for a replica to
 // become ready, or zero if one is.
 func (m *Model) HoldUntil() time.Time {
-	if m.unready.IsZero() || m.managed {
+	if m.unready.IsZero() || m.template != nil {
 		return time.Time{}
 	}
 	until := m.unready.Add(m.limits.ReplicaWait)
@@ -273,7 +268,7 @@ func (m *Model) giveUp() {
 	if until := m.HoldUntil(); !until.IsZero() && m.reached(until) {
 		m.abandon(func(*Request) error { return m.Unavailable() })
 	}
-	m.actions.Forget = !m.managed && !m.empty.IsZero() && m.reached(m.empty.Add(forgetAfter))
+	m.actions.Forget = m.template == nil && !m.empty.IsZero() && m.reached(m.empty.Add(forgetAfter))
 }
 
 // abandon fails each request that is on no replica, and that reason has an error for.

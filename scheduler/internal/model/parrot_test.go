@@ -25,10 +25,7 @@ type bird struct {
 
 // addBird connects one that lends no lane yet.
 func (w *world) addBird(d replica.Description) *bird {
-	d.AllocID = fmt.Sprint("alloc", len(w.peers))
-	b := &bird{peer: &peer{world: w, description: d, listed: true}}
-	w.peers = append(w.peers, b.peer)
-	w.relist()
+	b := &bird{peer: w.list(d)}
 	b.start()
 	return b
 }
@@ -117,6 +114,8 @@ type stream struct {
 	*Request
 	prompt, text string
 	finish       Finish
+	// digest is that of the model which gave its last token, where a test keeps it.
+	digest string
 }
 
 func (w *world) newStream(prompt string, maxTokens int) *stream {

@@ -19,6 +19,7 @@ type nature int
 
 const (
 	innocent nature = iota
+	refused
 	failing
 	poisonous
 )
@@ -39,7 +40,7 @@ func (s *storm) submit() {
 	req := s.request(time.Duration(s.IntN(3)*s.IntN(100))*ms, values)
 	req.Priority = batch.Low + batch.Priority(s.IntN(4))
 	if s.Submit(s.clock, req) == nil {
-		s.requests, s.natures = append(s.requests, req), append(s.natures, nature(max(0, s.IntN(20)-17)))
+		s.requests, s.natures = append(s.requests, req), append(s.natures, nature(max(0, s.IntN(30)-26)))
 	}
 	s.step()
 }
@@ -53,6 +54,32 @@ func (s *storm) steer() {
 			_ = s.SetPriority(s.clock, id, batch.High)
 		}
 		s.step()
+	}
+}
+
+// load gives a replica that is down another model, which it may not report or batch.
+func (s *storm) load(p *peer) {
+	d := &p.description
+	p.gain = 1 + s.Int32N(maxGain)
+	d.Digest, d.LoadedAt = digestOf(p.gain), s.clock
+	if s.IntN(4) == 0 {
+		d.Digest = ""
+	}
+	d.Loaded = whole(d.Loaded, s.IntN(4) == 0)
+}
+
+// update restarts a replica, which then loads another model, or begins or ends a rollout.
+func (s *storm) update() {
+	switch p := s.peers[s.IntN(len(s.peers))]; s.IntN(10) {
+	case 0:
+		s.Rolling(map[string]bool{"": s.IntN(3) > 0})
+		s.step()
+	case 1:
+		p.say(replica.Draining{})
+	case 2, 3, 4:
+		if !p.up {
+			s.load(p)
+		}
 	}
 }
 
@@ -72,6 +99,8 @@ func (s *storm) work(p *peer) {
 	switch worst {
 	case innocent:
 		p.reply(replica.Result{Busy: time.Duration(s.IntN(10)) * ms})
+	case refused:
+		p.reply(replica.Result{Failure: "no such token", Refused: true})
 	case failing:
 		p.reply(replica.Result{Failure: "bad value"})
 	case poisonous:
@@ -83,6 +112,7 @@ func (s *storm) work(p *peer) {
 }
 
 // This is the soak test too: after deadlines, cancellations and crashes, nothing is left over.
+// With odd seeds the replicas' models differ and change, and [world.outcome] checks that each answer is one model's.
 func TestInAStormEveryRequestEndsOnceAndOnlyTheGuiltyFail(t *testing.T) {
 	seen := map[api.Outcome]int{}
 	for seed := range uint64(200) {
@@ -91,10 +121,17 @@ func TestInAStormEveryRequestEndsOnceAndOnlyTheGuiltyFail(t *testing.T) {
 			for range 1 + s.IntN(3) {
 				d := described(1 + s.IntN(8))
 				d.Lanes, d.Batching.MaxWait = 1+s.IntN(3), time.Duration(s.IntN(2))*ms
-				s.add(d)
+				p := s.list(d)
+				if seed%2 == 1 {
+					s.load(p)
+				}
+				p.connect()
 			}
 			work := func() { s.work(s.peers[s.IntN(len(s.peers))]) }
 			steps := []func(){s.submit, s.submit, s.steer, work, work, work, func() { s.pass(time.Duration(s.IntN(5)) * ms) }}
+			if seed%2 == 1 {
+				steps = append(steps, s.update)
+			}
 			for range 1000 {
 				steps[s.IntN(len(steps))]()
 			}
@@ -106,7 +143,8 @@ func TestInAStormEveryRequestEndsOnceAndOnlyTheGuiltyFail(t *testing.T) {
 			for number, req := range s.requests {
 				outcome, nature := s.outcome(req), s.natures[number]
 				seen[outcome]++
-				if outcome == "" || outcome == api.Unavailable || outcome == api.Failed && nature == innocent || outcome == api.Completed && nature != innocent {
+				if outcome == "" || outcome == api.Unavailable || outcome == api.Failed && nature < failing ||
+					outcome == api.Invalid && nature != refused || outcome == api.Completed && nature != innocent {
 					t.Errorf("request %d, of nature %d: got %q (%v)", number, nature, outcome, req.err)
 				}
 				if s.ended[req].After(req.Deadline) || s.crashes[number] > 2 {
@@ -119,7 +157,7 @@ func TestInAStormEveryRequestEndsOnceAndOnlyTheGuiltyFail(t *testing.T) {
 			}
 		})
 	}
-	for _, outcome := range []api.Outcome{api.Completed, api.Failed, api.Expired, api.Cancelled, api.Displaced} {
+	for _, outcome := range []api.Outcome{api.Completed, api.Invalid, api.Failed, api.Expired, api.Cancelled, api.Displaced} {
 		if seen[outcome] == 0 {
 			t.Errorf("no request was %s, so the storm is too mild", outcome)
 		}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"math"
 	"reflect"
 	"slices"
 	"time"
@@ -59,8 +60,14 @@ type Replica struct {
 	// comes back the same. Replicas with equal tensors share one contract.
 	description *replica.Description
 	contract    *replica.Loaded
-	readySince  time.Time
-	lostAt      time.Time
+	// identity is equal among the replicas that are known to have the same model. One
+	// with no digest has its own for each connection, since it may have loaded anything.
+	identity string
+	// standsBy says that its model is not one that serves, and absent is since when it has not been ready.
+	standsBy   bool
+	absent     time.Time
+	readySince time.Time
+	lostAt     time.Time
 	// dismissed says that it has crashed or is being hung up on, and that only
 	// the end of its connection is awaited.
 	dismissed bool
@@ -78,12 +85,15 @@ type Replica struct {
 	busy    time.Duration
 }
 
-// expected reports whether the replica is ready, or has been and may be again.
-func (r *Replica) expected() bool { return r.description != nil && r.state != api.Draining }
+// expected reports whether the replica serves, or has and may again.
+func (r *Replica) expected() bool {
+	return r.description != nil && r.state != api.Draining && !r.standsBy
+}
 
+// maxRows is the most in a batch. An unbatched replica takes one request, of any size.
 func (r *Replica) maxRows() int {
 	if r.description.Unbatched {
-		return 1
+		return math.MaxInt
 	}
 	return r.description.Batching.MaxRows
 }
@@ -95,13 +105,17 @@ func (r *Replica) allocID() string {
 	return r.AllocID
 }
 
+func (r *Replica) jobID() string {
+	if r.JobID == "" && r.description != nil {
+		return r.description.JobID
+	}
+	return r.JobID
+}
+
 func (r *Replica) status() api.Replica {
 	s := api.Replica{
-		AllocID: r.allocID(), JobID: r.JobID, Addr: r.Addr, State: r.state,
+		AllocID: r.allocID(), JobID: r.jobID(), Addr: r.Addr, State: r.state,
 		Running: max(len(r.flights), r.sequences()) + r.server.calls, Batches: r.batches, BusySeconds: r.busy.Seconds(), Description: r.description,
-	}
-	if r.description != nil {
-		s.JobID = cmp.Or(s.JobID, r.description.JobID)
 	}
 	if r.err != nil {
 		s.Error = r.err.Error()
@@ -117,9 +131,9 @@ func (m *Model) List(now time.Time, endpoints []Endpoint) {
 		fresh[e] = true
 	}
 	for _, r := range m.replicas {
+		m.changed = m.changed || fresh[r.Endpoint] != r.unlisted.IsZero()
 		since(&r.unlisted, !fresh[r.Endpoint], now)
 		delete(fresh, r.Endpoint)
-		m.changed = m.changed || r.Joined // Its listing says whether it drains.
 	}
 	for _, e := range endpoints {
 		if fresh[e] {
@@ -195,7 +209,7 @@ func (m *Model) welcome(now time.Time, r *Replica, d *replica.Description) error
 	case d.Generation != nil && min(d.Generation.Context, d.Generation.Blocks, d.Generation.BlockTokens) < 1:
 		return errors.New("the replica's description lacks a context or a cache")
 	}
-	r.contract = &replica.Loaded{Inputs: d.Inputs, Outputs: d.Outputs, Unbatched: d.Unbatched}
+	r.contract = &replica.Loaded{Inputs: d.Inputs, OptionalInputs: d.OptionalInputs, Outputs: d.Outputs, Unbatched: d.Unbatched}
 	for _, other := range m.replicas {
 		if other != r && reflect.DeepEqual(other.contract, r.contract) {
 			r.contract = other.contract
@@ -207,6 +221,8 @@ func (m *Model) welcome(now time.Time, r *Replica, d *replica.Description) error
 	}
 	r.description, r.state, r.err, m.changed = d, api.Ready, nil, true
 	r.laneCount, r.slots = d.Lanes, d.Slots
+	m.connections++
+	r.identity = cmp.Or(d.Digest, fmt.Sprint("connection ", m.connections))
 	return nil
 }
 

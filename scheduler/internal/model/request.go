@@ -2,11 +2,9 @@ package model
 
 import (
 	"cmp"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/nomad-caravan/caravan/internal/replica"
@@ -32,16 +30,14 @@ type Request struct {
 	Sequence *Sequence
 	// Affinity, unless empty, is the same among requests that use the same data.
 	Affinity string
+	// Digest, unless empty, is that of the only model that may answer.
+	Digest string
 	// Bytes is the memory that the inputs keep alive.
 	Bytes int
 	// Done is for the outer loop, which tells the client through it.
 	Done chan struct{}
 
-	contract *replica.Loaded // the tensors that it was checked against
-	rows     int
-	// unsent is the rows that the queue has not yet given out.
-	unsent     []tensor.Tensor
-	unsentRows int
+	attempt
 
 	// flying counts its pieces on a replica. They are all on one, so that a
 	// poisonous request cannot crash many at once.
@@ -59,12 +55,9 @@ type Request struct {
 	// held says that the monitor has been told that no replica passed the filters.
 	held bool
 
-	answers      []answer
-	answeredRows int
-	answerBytes  int
-	ended        bool
-	err          error
-	record       api.Request
+	ended  bool
+	err    error
+	record api.Request
 }
 
 // answer is the outputs for a request's rows from start on.
@@ -73,111 +66,73 @@ type answer struct {
 	outputs []tensor.Tensor
 }
 
-// bind checks the request against a replica's tensors, and counts its rows by them.
-func (req *Request) bind(r *Replica) error {
-	rows, err := req.check(r.contract)
-	if err != nil {
-		return err
-	}
-	// With a dimension of 0, a few bytes could ask for any amount of work.
-	if rows > r.maxRows() && rows > tensor.TotalBytes(req.Inputs) {
-		return fmt.Errorf("input %q: got %d rows that hold no data, want at most %d", req.Inputs[0].Name, rows, r.maxRows())
-	}
-	slices.SortFunc(req.Inputs, func(a, b tensor.Tensor) int { return strings.Compare(a.Name, b.Name) })
-	req.contract, req.rows, req.record.Rows = r.contract, rows, rows
-	req.unsent, req.unsentRows = req.Inputs, rows
-	return nil
-}
-
-func (req *Request) fits(r *Replica) bool {
-	if req.Call != nil {
-		return r.isServer()
-	}
-	if req.Sequence != nil {
-		return req.Sequence.check(r) == nil
-	}
-	if req.contract == r.contract {
-		return true
-	}
-	_, err := req.check(r.contract)
-	return err == nil && req.contract.Unbatched == r.contract.Unbatched
-}
-
-func (req *Request) check(l *replica.Loaded) (rows int, err error) {
+// check returns why a model cannot take the request, and else whether it would run it whole.
+func (req *Request) check(l *replica.Loaded) (whole bool, err error) {
 	if len(l.Inputs) == 0 {
-		return 0, errors.New("the model takes no tensors")
+		return false, errors.New("the model takes no tensors")
+	}
+	inputs := l.Inputs
+	whole = l.Unbatched || slices.ContainsFunc(l.OptionalInputs, func(s tensor.Spec) bool { return tensor.Index(req.Inputs, s.Name) >= 0 })
+	if whole {
+		inputs = l.WholeInputs(req.Inputs)
 	}
 	for i, t := range req.Inputs {
-		spec, err := find(l.Inputs, "input", t.Name)
+		at := index(inputs, t.Name)
 		switch {
-		case err != nil:
-			return 0, err
+		case at < 0:
+			return false, unknown("input", t.Name, slices.Concat(l.Inputs, l.OptionalInputs))
 		case tensor.Index(req.Inputs, t.Name) < i:
-			return 0, fmt.Errorf("input %q: got it twice, want it once", t.Name)
+			return false, fmt.Errorf("input %q: got it twice, want it once", t.Name)
 		}
-		if err := checkInput(l, spec, t, req.Inputs[0]); err != nil {
-			return 0, fmt.Errorf("input %q: %w", t.Name, err)
+		if err := checkInput(inputs[at], whole, t, req.Inputs[0]); err != nil {
+			return false, fmt.Errorf("input %q: %w", t.Name, err)
 		}
 	}
 	for _, spec := range l.Inputs {
 		if tensor.Index(req.Inputs, spec.Name) < 0 {
-			return 0, fmt.Errorf("input %q is missing: want %v %v", spec.Name, spec.Datatype, l.WholeShape(spec, tensor.Varies))
+			return false, fmt.Errorf("input %q is missing: want %v %v", spec.Name, spec.Datatype, l.WholeShape(spec, tensor.Varies))
 		}
 	}
 	for i, name := range req.Outputs {
-		if _, err := find(l.Outputs, "output", name); err != nil {
-			return 0, err
+		if index(l.Outputs, name) < 0 {
+			return false, unknown("output", name, l.Outputs)
 		}
 		if slices.Index(req.Outputs, name) < i {
-			return 0, fmt.Errorf("output %q: got it twice, want it once", name)
+			return false, fmt.Errorf("output %q: got it twice, want it once", name)
 		}
 	}
-	if l.Unbatched {
-		return 1, nil
-	}
-	return req.Inputs[0].Rows(), nil
+	return whole, nil
 }
 
-func find(specs []tensor.Spec, role, name string) (tensor.Spec, error) {
-	if i := slices.IndexFunc(specs, func(s tensor.Spec) bool { return s.Name == name }); i >= 0 {
-		return specs[i], nil
-	}
+func index(specs []tensor.Spec, name string) int {
+	return slices.IndexFunc(specs, func(s tensor.Spec) bool { return s.Name == name })
+}
+
+func unknown(role, name string, specs []tensor.Spec) error {
 	names := make([]string, len(specs))
 	for i, s := range specs {
 		names[i] = s.Name
 	}
-	return tensor.Spec{}, fmt.Errorf("%s %.100q is not one of the model's: want one of %q", role, name, names)
+	return fmt.Errorf("%s %.100q is not one of the model's: want one of %q", role, name, names)
 }
 
-func checkInput(l *replica.Loaded, spec tensor.Spec, t, first tensor.Tensor) error {
+// checkInput takes a spec whose shape is whole, or else that of a row.
+func checkInput(spec tensor.Spec, whole bool, t, first tensor.Tensor) error {
 	switch {
 	case t.Datatype != spec.Datatype:
 		return fmt.Errorf("got datatype %v, want %v", t.Datatype, spec.Datatype)
-	case l.Unbatched && !spec.Shape.Allows(t.Shape):
+	case whole && !spec.Shape.Allows(t.Shape):
 		return fmt.Errorf("got shape %v, want %v", t.Shape, spec.Shape)
-	case l.Unbatched:
+	case whole:
 		return nil
 	case len(t.Shape) == 0 || !spec.Shape.Allows(t.Shape[1:]):
-		return fmt.Errorf("got shape %v, want %v, whose first dimension counts rows", t.Shape, l.WholeShape(spec, tensor.Varies))
+		return fmt.Errorf("got shape %v, want %v, whose first dimension counts rows", t.Shape, append(tensor.Shape{tensor.Varies}, spec.Shape...))
 	case t.Rows() == 0:
 		return errors.New("got 0 rows, want 1 or more")
 	case t.Rows() != first.Rows():
 		return fmt.Errorf("got %d rows, want %d as in input %q", t.Rows(), first.Rows(), first.Name)
 	}
 	return nil
-}
-
-// class is the shape of one row of each input. Requests that fit the same
-// replica agree in their names and datatypes already, and a replica gives every
-// output, so nothing else can tell two of them apart.
-func (req *Request) class() string {
-	key := make([]byte, 0, 32)
-	for _, t := range req.Inputs {
-		for _, d := range t.Shape[min(1, len(t.Shape)):] {
-			key = binary.AppendUvarint(key, uint64(d))
-		}
-	}
-	return string(key)
 }
 
 func (req *Request) describe(s batch.Status, now time.Time) api.Request {

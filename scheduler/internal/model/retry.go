@@ -19,9 +19,9 @@ type retry struct {
 
 // bisect answers a batch that failed without harm to its worker. Each half is
 // tried again, until the request that is to blame is in a batch of its own.
-func (m *Model) bisect(now time.Time, r *Replica, pieces []piece, err error) {
+func (m *Model) bisect(now time.Time, pieces []piece, err error) {
 	if len(pieces) == 1 {
-		m.complete(now, pieces[0], fmt.Errorf("replica %s failed the request: %w", r.allocID(), err))
+		m.complete(now, pieces[0], err)
 		return
 	}
 	m.retries = append(m.retries, retry{pieces: pieces}.halves()...)
@@ -48,12 +48,13 @@ func (req *Request) noteRetry() {
 func (m *Model) lose(now time.Time, r *Replica, why error, proven bool) {
 	var pieces []piece
 	for _, f := range r.flights {
-		m.ground(f, 0, Lost)
+		m.ground(r, f, 0, Lost)
 		pieces = append(pieces, f.pieces...)
 	}
 	m.changed = m.changed || r.state != api.Connecting
 	r.state, r.err, r.flights, r.lostAt = api.Connecting, why, nil, now
 	r.rows, r.credits, r.recalls, r.wanted = 0, 0, 0, false
+	r.identity = r.digest()
 	r.server.disconnect()
 	excused := r.excuseFor(now, why, proven)
 	if r.generates() {
@@ -67,7 +68,7 @@ func (m *Model) lose(now time.Time, r *Replica, why error, proven bool) {
 	r.failures++
 	first := pieces[0].req
 	alone := !slices.ContainsFunc(pieces, func(p piece) bool { return p.req != first })
-	elsewhere := slices.ContainsFunc(m.replicas, func(other *Replica) bool { return other.state == api.Ready && first.fits(other) })
+	elsewhere := slices.ContainsFunc(m.replicas, func(other *Replica) bool { return other.state == api.Ready && first.couldRunOn(other) })
 	if alone && !excused(first) && (proven || first.suspect || !elsewhere) {
 		m.complete(now, pieces[0], fmt.Errorf("replica %s failed while it ran this request alone: %w", r.allocID(), why))
 		return
@@ -80,9 +81,21 @@ func (m *Model) lose(now time.Time, r *Replica, why error, proven bool) {
 	m.pruneRetries()
 }
 
-func (m *Model) pruneRetries() {
+// lostOn returns the replica that was lost under req, if some of req has yet to run alone for that.
+func (m *Model) lostOn(req *Request) *Replica {
+	for _, t := range m.retries {
+		if t.lostOn != nil && t.pieces[0].req == req {
+			return t.lostOn
+		}
+	}
+	return nil
+}
+
+func (m *Model) pruneRetries() { m.dropRetries(func(p piece) bool { return p.req.ended }) }
+
+func (m *Model) dropRetries(drop func(piece) bool) {
 	for i := range m.retries {
-		m.retries[i].pieces = slices.DeleteFunc(m.retries[i].pieces, func(p piece) bool { return p.req.ended })
+		m.retries[i].pieces = slices.DeleteFunc(m.retries[i].pieces, drop)
 	}
 	m.retries = slices.DeleteFunc(m.retries, func(t retry) bool { return len(t.pieces) == 0 })
 }
@@ -96,7 +109,7 @@ func (m *Model) routeRetries() {
 		switch {
 		case r == nil:
 			i++
-		case rowsIn(t.pieces) > r.maxRows() || slices.ContainsFunc(t.pieces, func(p piece) bool { return !p.req.canGoTo(r) }):
+		case !t.canGoTo(r):
 			m.retries = slices.Replace(m.retries, i, i+1, t.halves()...)
 		case r.lanesBusy() || t.lostOn != nil && len(r.flights) > 0 || r.credits == 0 && r.wanted:
 			r.reserved = true
@@ -132,12 +145,18 @@ func (m *Model) replicaFor(t retry) *Replica {
 	return r
 }
 
+func (t retry) canGoTo(r *Replica) bool {
+	return rowsIn(t.pieces) <= r.maxRows() && (len(t.pieces) == 1 || !r.description.Unbatched) &&
+		!slices.ContainsFunc(t.pieces, func(p piece) bool { return !p.req.canGoTo(r) })
+}
+
 // halves divides a retry between its pieces, or else divides its one piece.
 func (t retry) halves() []retry {
 	if half := len(t.pieces) / 2; half > 0 {
 		return []retry{{t.pieces[:half:half], t.lostOn}, {t.pieces[half:], t.lostOn}}
 	}
 	a, b := t.pieces[0], t.pieces[0]
+	a.req.split = true
 	a.part.Size /= 2
 	b.part = batch.Part{ID: a.part.ID, Start: a.part.Start + a.part.Size, Size: b.part.Size - a.part.Size}
 	a.inputs, b.inputs = cut(a.inputs, a.part.Size)

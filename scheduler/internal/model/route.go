@@ -118,7 +118,11 @@ func (m *Model) hasRoom(r *Replica) bool {
 
 // hint lets a batch that could not start yet go on filling.
 func (r *Replica) hint() batch.Hint {
-	return batch.Hint{Size: r.maxRows(), FullOnly: r.lanesBusy(), Accepts: r.accepts}
+	hint := batch.Hint{Size: r.maxRows(), FullOnly: r.lanesBusy(), Accepts: r.accepts}
+	if r.description.Unbatched {
+		hint.Requests = 1
+	}
+	return hint
 }
 
 func (m *Model) accepts(r *Replica, queued batch.Request) bool {
@@ -143,7 +147,7 @@ func (m *Model) inTime(r *Replica, req *Request) bool {
 	if !known {
 		return true
 	}
-	rounds := max(1, req.unsentRows/(r.maxRows()*r.description.Lanes))
+	rounds := max(1, req.unsentRows/r.maxRows()/r.description.Lanes)
 	left := req.Deadline.Sub(m.now) / time.Duration(rounds)
 	timeout := req.Deadline.Sub(req.record.Arrived) / time.Duration(rounds)
 	switch {

@@ -20,7 +20,7 @@ var (
 // Sequence is what a request to a kernel that generates has in place of tensors.
 //
 // Its tokens and its sampling are the whole of its state. So whenever it leaves a
-// lane, for whatever reason, it goes on in another by running its tokens as a prompt.
+// lane, for whatever reason, it goes on in another of the same model by running its tokens as a prompt.
 type Sequence struct {
 	// Tokens, unless nil, stands for Prompt. It gains each token that is generated.
 	Prompt   replica.Prompt
@@ -30,6 +30,9 @@ type Sequence struct {
 	MaxTokens int
 	// Stops are valid UTF-8, and none is empty.
 	Stops []string
+	// Buffered says that its client is sent nothing before its end. All its text then
+	// comes with the last token, and it can begin again if its model is replaced.
+	Buffered bool
 	// Hear is for the outer loop, like [Request.Done].
 	Hear func(Said)
 
@@ -37,6 +40,7 @@ type Sequence struct {
 	excuses   int // the replicas lost under its prompt that it was not blamed for
 	generated int
 	text      text
+	buffer    []byte // the text so far, if it is Buffered
 	// doubt is the tokens that were in a step that failed, while the request is a suspect.
 	doubt batch.Part
 }
@@ -73,11 +77,30 @@ func (s *Sequence) gain(token replica.Token, longest int) Said {
 		said.Finish = Stop
 	case s.generated == s.MaxTokens || len(s.Tokens) >= longest:
 		said.Finish = Length
-	default:
-		return said
 	}
-	said.Text += s.text.rest()
+	if said.Finish != "" {
+		said.Text += s.text.rest()
+	}
+	if s.Buffered {
+		s.buffer, said.Text = append(s.buffer, said.Text...), ""
+		if said.Finish != "" {
+			said.Text = string(s.buffer)
+		}
+	}
 	return said
+}
+
+// restartSequence reports whether it has taken a sequence back to its prompt, for r to run.
+func (m *Model) restartSequence(req *Request, r *Replica) bool {
+	s := req.Sequence
+	prompt, _ := s.Counts()
+	if !s.Buffered || s.generated == 0 || s.check(r) != nil || m.queue.Restart(m.now, batch.Request{ID: req.ID, Size: prompt}) != nil {
+		return false
+	}
+	s.Tokens, s.generated, s.text, s.buffer = slices.Clip(s.Tokens[:prompt]), 0, text{}, nil
+	req.attempt, req.suspect, req.record.Rows = attempt{}, false, prompt
+	req.noteRetry()
+	return true
 }
 
 // check returns why r could not run the sequence.
@@ -121,7 +144,7 @@ func (m *Model) SubmitSequence(now time.Time, req *Request) error {
 		return &api.Error{Outcome: api.Invalid, Err: err}
 	}
 	// It takes its place at once, and learns its size when it has been tokenized.
-	if err := m.enqueue(now, req, max(len(s.Tokens), 1), ""); err != nil {
+	if err := m.enqueue(now, req, batch.Request{Size: max(len(s.Tokens), 1)}); err != nil {
 		return err
 	}
 	if s.tokenizer = g.Tokenizer; s.Tokens == nil {

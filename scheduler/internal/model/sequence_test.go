@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -329,6 +330,8 @@ type flock struct {
 	*rand.Rand
 	birds   []*bird
 	streams []*stream
+	// models is how many a replica that restarts may load.
+	models int32
 }
 
 func (f *flock) submit() {
@@ -336,6 +339,17 @@ func (f *flock) submit() {
 	s := f.newStream(prompt, len(prompt)*(1+f.IntN(3)))
 	if s.Priority = batch.Low + batch.Priority(f.IntN(4)); f.IntN(8) == 0 {
 		s.Deadline = f.clock.Add(time.Duration(1+f.IntN(200)) * ms)
+	}
+	s.Sequence.Buffered = f.IntN(3) == 0
+	hear := s.Sequence.Hear
+	s.Sequence.Hear = func(said Said) {
+		hear(said)
+		_, generated := said.Sequence.Counts()
+		digest := f.birds[slices.IndexFunc(f.birds, func(b *bird) bool { return b.AllocID == said.Replica })].description.Digest
+		if generated > 1 && digest != s.digest || generated == 1 && s.digest != "" && !said.Sequence.Buffered {
+			f.Errorf("stream %s went on with model %s after %s", prompt, digest, s.digest)
+		}
+		s.digest = digest
 	}
 	if f.SubmitSequence(f.clock, s.Request) == nil {
 		f.streams = append(f.streams, s)
@@ -368,6 +382,7 @@ func (f *flock) disturb() {
 func (f *flock) work() {
 	b := f.birds[f.IntN(len(f.birds))]
 	if !b.up {
+		b.description.Digest = digestOf(f.Int32N(f.models))
 		b.restart()
 	}
 	b.work()
@@ -384,10 +399,12 @@ func TestInAStormEveryStreamIsUnbrokenAndOnlyTheGuiltyFail(t *testing.T) {
 	seen := map[api.Outcome]int{}
 	for seed := range uint64(60) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
-			f := &flock{world: newWorld(t), Rand: rand.New(rand.NewPCG(seed, 0))}
+			f := &flock{world: newWorld(t), Rand: rand.New(rand.NewPCG(seed, 0)), models: 1 + int32(seed%2)}
+			f.roll("")
 			for range 1 + f.IntN(3) {
 				d := parrot.Describe(2 + f.IntN(12))
 				d.Lanes, d.Generation.Blocks = 1+f.IntN(3), 18+f.IntN(20)
+				d.Digest = digestOf(f.Int32N(f.models))
 				f.birds = append(f.birds, f.addBird(d).lendAll())
 			}
 			for range 60 {
@@ -411,7 +428,8 @@ func TestInAStormEveryStreamIsUnbrokenAndOnlyTheGuiltyFail(t *testing.T) {
 					f.wantWhole(s)
 				}
 				innocent := !strings.ContainsAny(s.prompt, "!#")
-				if !strings.HasPrefix(strings.Repeat(s.prompt, 3), s.text) || outcome == api.Unavailable || outcome == api.Failed && innocent {
+				mayLoseModel := f.models > 1 && !s.Sequence.Buffered && s.digest != ""
+				if !strings.HasPrefix(strings.Repeat(s.prompt, 3), s.text) || outcome == api.Unavailable && !mayLoseModel || outcome == api.Failed && innocent {
 					t.Errorf("stream %s: got %q and %v", s.prompt, s.text, s.err)
 				}
 			}
@@ -420,7 +438,7 @@ func TestInAStormEveryStreamIsUnbrokenAndOnlyTheGuiltyFail(t *testing.T) {
 			}
 		})
 	}
-	for _, outcome := range []api.Outcome{api.Completed, api.Failed, api.Expired, api.Cancelled} {
+	for _, outcome := range []api.Outcome{api.Completed, api.Failed, api.Expired, api.Cancelled, api.Unavailable} {
 		if seen[outcome] == 0 {
 			t.Errorf("no stream was %s, so the storm is too mild", outcome)
 		}

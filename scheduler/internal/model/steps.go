@@ -147,7 +147,7 @@ func (m *Model) launchStep(l *lane, pieces []piece) {
 			Sample: p.end() == len(s.Tokens), Sampling: s.Sampling,
 		}
 		p.req.flying++
-		p.req.record.Replica = r.allocID()
+		p.req.record.Replica, p.req.record.Digest = r.allocID(), r.digest()
 	}
 	f := &flight{id: uint64(l.number), sent: m.now, started: m.now, pieces: pieces, rows: rowsIn(pieces), alone: pieces[0].onTrial()}
 	r.flights, r.lastSent = append(r.flights, f), m.now
@@ -176,7 +176,7 @@ func (m *Model) landStep(now time.Time, r *Replica, answer replica.Stepped) erro
 	}
 	if err != nil {
 		r.failures++
-		m.ground(f, answer.Busy, Failed)
+		m.ground(r, f, answer.Busy, Failed)
 		m.retryStep(now, l, f.pieces, err)
 		return nil
 	}
@@ -202,6 +202,7 @@ func (m *Model) advance(now time.Time, r *Replica, p piece, token *replica.Token
 	req, s := p.req, p.req.Sequence
 	req.suspect = req.suspect && p.end() < s.doubt.Start+s.doubt.Size
 	if token != nil {
+		req.answeredBy = r.identity
 		said := s.gain(*token, r.description.Generation.Longest())
 		if said.Finish == "" {
 			_ = m.queue.Resize(now, req.ID, len(s.Tokens)) // It fails only if the request has just ended.

@@ -16,7 +16,7 @@ import (
 )
 
 // world is the outer loop and the replicas, on a made-up clock. Its replicas
-// echo rows of INT32, and do nothing until a test tells them to.
+// echo rows of INT32 times their gain, and do nothing until a test tells them to.
 type world struct {
 	*testing.T
 	*Model
@@ -32,8 +32,10 @@ type peer struct {
 	description replica.Description
 	listed, up  bool
 	lent        int
-	batches     []replica.Batch
-	heard       []replica.Message // all but batches
+	// gain, unless zero, is what its model multiplies by.
+	gain    int32
+	batches []replica.Batch
+	heard   []replica.Message // all but batches
 }
 
 func newWorld(t *testing.T) *world {
@@ -106,11 +108,16 @@ func (w *world) relist() {
 }
 
 func (w *world) add(d replica.Description) *peer {
+	p := w.list(d)
+	p.connect()
+	return p
+}
+
+func (w *world) list(d replica.Description) *peer {
 	d.AllocID = fmt.Sprint("alloc", len(w.peers))
 	p := &peer{world: w, description: d, listed: true}
 	w.peers = append(w.peers, p)
 	w.relist()
-	p.connect()
 	return p
 }
 
@@ -145,10 +152,34 @@ func (w *world) outcome(req *Request) api.Outcome {
 		return ""
 	}
 	outputs, err := req.Answer()
-	if err == nil && fmt.Sprint(outputs) != fmt.Sprint(req.Inputs) {
-		w.Fatalf("got %v for %v", outputs, req.Inputs)
+	if err == nil && gainOf(req) == 0 {
+		w.Fatalf("got %v for %v, which is no one model's answer", outputs, req.Inputs)
 	}
 	return api.OutcomeOf(err)
+}
+
+const maxGain = 3
+
+// gainOf returns that of the model which gave all of an answer, or zero.
+func gainOf(req *Request) int32 {
+	outputs, _ := req.Answer()
+	for gain := int32(1); gain <= maxGain; gain++ {
+		if fmt.Sprint(outputs) == fmt.Sprint(times(gain, req.Inputs)) {
+			return gain
+		}
+	}
+	return 0
+}
+
+// times multiplies the input x.
+func times(gain int32, inputs []tensor.Tensor) []tensor.Tensor {
+	x := inputs[tensor.Index(inputs, "x")]
+	values := tensor.Numbers[int32](x.Data)
+	for i := range values {
+		values[i] *= gain
+	}
+	x.Data = tensor.Data(values)
+	return []tensor.Tensor{x}
 }
 
 func (w *world) want(want api.Outcome, requests ...*Request) {
@@ -199,6 +230,11 @@ func (p *peer) disconnect(why error) {
 
 func (p *peer) die() { p.disconnect(io.EOF) }
 
+func (p *peer) unlist() {
+	p.listed = false
+	p.world.relist()
+}
+
 // holds writes the batches that are on the replica.
 func (p *peer) holds() string {
 	var all [][]int32
@@ -220,7 +256,7 @@ func (p *peer) reply(result replica.Result) {
 	batch := p.batches[0]
 	p.batches, result.ID = p.batches[1:], batch.ID
 	if result.Failure == "" && result.Outputs == nil {
-		result.Outputs = batch.Inputs
+		result.Outputs = times(cmp.Or(p.gain, 1), batch.Inputs)
 	}
 	p.say(result, replica.Grant{Credits: 1})
 }

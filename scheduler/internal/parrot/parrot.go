@@ -31,7 +31,7 @@ func Describe(maxRows int) replica.Description {
 	return replica.Description{
 		Batching: replica.Batching{Policy: replica.PolicyContinuous, MaxRows: maxRows},
 		Loaded: replica.Loaded{
-			Engine: "kernel", Backend: "cpu", Lanes: 1,
+			Engine: "kernel", Backend: "cpu", Lanes: 1, Digest: "sha256:9a2207",
 			Generation: &replica.Generation{Context: 256, Vocabulary: Go + 1, Tokenizer: "bytes", PromptBytes: 1000, Blocks: 1024, BlockTokens: 4},
 		},
 	}

@@ -121,6 +121,7 @@ func (f *fleet) trim() {
 	slices.SortStableFunc(f.members, func(a, b *member) int { // The last to go is first.
 		return cmp.Or(
 			before(a.retiring.IsZero(), b.retiring.IsZero()), before(a.wasReady, b.wasReady), before(!a.misplaced, !b.misplaced),
+			before(!f.p.world.Ready[a.allocID()].StandsBy, !f.p.world.Ready[b.allocID()].StandsBy),
 			cmp.Compare(d.Batches[b.allocID()], d.Batches[a.allocID()]), cmp.Compare(a.index, b.index))
 	})
 	for _, m := range f.members {

@@ -36,7 +36,7 @@ type World struct {
 
 	// Demand has the models that have requests, at any scheduler.
 	Demand map[Name]Demand
-	// Ready has the replicas that can take work, by allocation.
+	// Ready has the replicas that have loaded their model, by allocation.
 	Ready map[string]Loaded
 	// Blind, unless empty, is why replicas may be in use without it showing. None is then stopped.
 	Blind string
@@ -47,6 +47,9 @@ type Loaded struct {
 	// Rows is how many it runs at once, and Bytes the size of its resident data.
 	Rows  int
 	Bytes int64
+	// StandsBy says that it has another model than the one that serves. It has started
+	// well all the same, and a roll goes on.
+	StandsBy bool
 }
 
 // Name is a job's or a model's.

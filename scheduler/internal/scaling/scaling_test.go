@@ -53,6 +53,16 @@ func TestScalingInStopsTheIdleReplicaAndWaitsForASlowBatch(t *testing.T) {
 	s.says(string(s.state("m").Replicas[1].State), "retiring") // Or it would be sent work as it stops.
 }
 
+func TestAReplicaThatStandsByHasNotFailedAndIsTheFirstToGo(t *testing.T) {
+	s := newSim(t, "a")
+	s.standby = map[string]bool{"m-g-0": true}
+	s.run("m", "", "max_replicas=2", "target_rows=1")
+	s.load("m", 2)
+	s.expect(20*minute, "start m-g-0 v0 a", "start m-g-1 v0 a")
+	s.load("m", 1)
+	s.expect(minute, "stop m-g-0")
+}
+
 func TestARetiringReplicaComesBackWithDemand(t *testing.T) {
 	s := newSim(t, "a")
 	s.run("m", "", "max_replicas=2")

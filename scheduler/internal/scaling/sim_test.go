@@ -32,6 +32,8 @@ type sim struct {
 	history map[string][]*nomad.Job
 
 	slow, broken map[uint64]bool
+	// standby is by job.
+	standby map[string]bool
 	// refuse, unless nil, may fail an action. With unplaced, Nomad makes no allocations.
 	refuse   func(Action) error
 	unplaced bool
@@ -162,7 +164,7 @@ func (s *sim) runClients() {
 		case s.broken[version]:
 			a.ClientStatus, a.ClientDescription, s.Index = nomad.AllocClientStatusFailed, "it does not compile", s.Index+1
 		case !s.slow[version]:
-			if s.Ready[a.ID] = (Loaded{Rows: 1}); a.DeploymentStatus != nil {
+			if s.Ready[a.ID] = (Loaded{Rows: 1, StandsBy: s.standby[a.JobID]}); a.DeploymentStatus != nil {
 				a.DeploymentStatus.Healthy = new(true)
 			}
 		}

@@ -9,7 +9,7 @@ const shownPips = 12;
 // An error marks its model for this long.
 const errorMillis = 30_000;
 const ranks = { bad: 0, warn: 1, good: 2, idle: 3 };
-const replicaLevels = { ready: "good", starting: "warn", connecting: "bad", draining: "idle", retiring: "idle" };
+const replicaLevels = { ready: "good", standby: "warn", starting: "warn", connecting: "bad", draining: "idle", retiring: "idle" };
 
 const pointsOf = (model) => state.points.get(model.name) ?? [];
 export const latest = (model) => pointsOf(model).at(-1) ?? {};
@@ -27,6 +27,7 @@ export function condition(model) {
   if (template?.unplaced) return { level: model.ready ? "warn" : "bad", word: "No room", why: template.waiting || "no node has room for a replica" };
   if (model.ready) {
     if (error && state.now - Date.parse(error.time) < errorMillis) return { level: "warn", word: "Errors", why: error.text };
+    if (model.disagreement) return { level: "warn", word: "Disagrees", why: model.disagreement };
     if (replicaError) return { level: "warn", word: "Degraded", why: `a replica is out of touch: ${replicaError}` };
     return { level: "good", word: template?.rolling ? "Rolling" : "Serving" };
   }
@@ -79,6 +80,7 @@ function details({ model, level, why }, time) {
     why && h("p", { class: level }, format.short(why)),
     h("div", { key: "charts" }, charts(model.name, pointsOf(model), time)),
     replicas.length > 0 && table(["Replica", "State", "Job", "Node", "Engine", "GPU", "Running", "Answered"], replicas.map(replicaCells)),
+    model.unbatched && h("p.muted", model.why_unbatched ? `Each request runs alone, because ${model.why_unbatched}.` : "Each request runs alone."),
     t && h("p.muted", "Group ", name(t.group), " of job ", name(t.job_id), ` is its template, at version ${t.version}.`,
       t.max_replicas > 0 && ` Replicas wanted: ${t.wanted_replicas} (at least ${t.min_replicas}, at most ${t.max_replicas}). Each needs ${t.needs}.`,
       t.waiting && !t.failure && t.waiting !== why && ` It waits: ${format.short(t.waiting)}`),
