@@ -1,9 +1,11 @@
 // Package cudatest builds a test double of NVIDIA's driver library and of NVRTC.
 // It runs a kernel's real device loop with a host thread for every thread of two
 // blocks, so a missing barrier gives wrong answers or hangs, as on a card.
+// A [Sanitizer] runs the same code under ThreadSanitizer.
 package cudatest
 
 import (
+	"context"
 	"embed"
 	"fmt"
 	"os"
@@ -15,7 +17,7 @@ import (
 	"github.com/ebitengine/purego"
 )
 
-//go:embed double
+//go:embed double sanitizer
 var sources embed.FS
 
 // Double is one card. Each has state of its own, so a fault spoils no other test.
@@ -55,13 +57,21 @@ func Build(dir string) (Library, error) {
 		return Library{}, err
 	}
 	l := Library{Path: filepath.Join(dir, "libcuda.so.1")}
-	cmd := exec.Command("c++", "-std=c++20", "-shared", "-fPIC", "-pthread", "-o", l.Path, "driver.cc", "nvrtc.cc", "-ldl",
-		fmt.Sprintf("-DDOUBLE_DIR=%q", filepath.Join(dir, "double")))
-	cmd.Dir = filepath.Join(dir, "double")
-	if output, err := cmd.CombinedOutput(); err != nil {
-		return Library{}, fmt.Errorf("build the CUDA double: %w\n%s", err, output)
+	double := filepath.Join(dir, "double")
+	err := compile(context.Background(), double, "-shared", "-fPIC", "-pthread", "-o", l.Path, "driver.cc", "nvrtc.cc", "-ldl", fmt.Sprintf("-DDOUBLE_DIR=%q", double))
+	if err != nil {
+		return Library{}, fmt.Errorf("build the CUDA double: %w", err)
 	}
 	return l, os.Symlink(filepath.Base(l.Path), filepath.Join(dir, "libnvrtc.so"))
+}
+
+func compile(ctx context.Context, dir string, args ...string) error {
+	cmd := exec.CommandContext(ctx, "c++", append([]string{"-std=c++20"}, args...)...)
+	cmd.Dir = dir
+	if output, err := cmd.CombinedOutput(); err != nil {
+		return fmt.Errorf("%w\n%s", err, output)
+	}
+	return nil
 }
 
 // NewCard loads a copy of the library.

@@ -6,7 +6,7 @@ namespace caravan::detail {
 struct alignas(16) Chunk { uint64_t low, high; };
 
 inline Chunk load_fresh(const Chunk& at) { return at; }
-inline unsigned long long load_volatile(const volatile unsigned long long& at) { return at; }
+inline unsigned long long load_volatile(const unsigned long long& at) { return atomic_read(&at); }
 inline uint64_t load_acquire(const uint64_t& at) { return __atomic_load_n(&at, __ATOMIC_ACQUIRE); }
 inline void store_release(uint32_t& at, uint32_t word) { __atomic_store_n(&at, word, __ATOMIC_RELEASE); }
 

@@ -78,12 +78,12 @@ struct Weights {
   }
 };
 
+// It needs no barrier at its end: the first sum is over all tokens, so each thread reads what it wrote.
 __device__ inline Weights weigh(float* logits, float most, float temperature) {
   const Weights weights{reinterpret_cast<uint32_t*>(logits)};
   __syncthreads();  // Every thread has read the most.
   for (int token = threadIdx.x; token < generation::vocabulary; token += blockDim.x)
     weights.of[token] = expf((logits[token] - most) / temperature) * full_weight;
-  __syncthreads();
   return weights;
 }
 
