@@ -12,6 +12,7 @@ import (
 	"github.com/vmihailenco/msgpack/v5"
 
 	"github.com/nomad-caravan/caravan/driver/internal/supervisor"
+	"github.com/nomad-caravan/caravan/internal/checkup"
 )
 
 // specWith returns the spec of the fixture's task, with another engine.
@@ -96,4 +97,12 @@ CARAVAN_KERNEL(run);`
 			}
 		})
 	}
+}
+
+func TestTheDoctorNamesALibraryPathThatHoldsNoLibrary(t *testing.T) {
+	dir := t.TempDir()
+	must(t, os.WriteFile(dir+"/libcudnn.so.9", nil, 0o644))
+	var r checkup.Report
+	config{LibraryPaths: []string{dir, filepath.Dir(dir)}}.examineLibraryPaths(&r)
+	wantText(t, fmt.Sprint(r), "workers load libraries from "+dir, "found no shared library in "+filepath.Dir(dir))
 }
