@@ -22,10 +22,10 @@ import (
 
 func digestOf(gain int) string { return "sha256:" + strings.Repeat(fmt.Sprint(gain), 64) }
 
-// serveGain starts a replica of a job, whose model multiplies by gain.
-func (n *fakeNomad) serveGain(t *testing.T, job string, gain int) *worker {
+// serveGain starts a replica of the job "job", whose model multiplies by gain.
+func (n *fakeNomad) serveGain(t *testing.T, gain int) *worker {
 	d := echoing(tensor.Int32, 32)
-	d.JobID, d.Digest, d.LoadedAt = job, digestOf(gain), time.Now()
+	d.JobID, d.Digest, d.LoadedAt = "job", digestOf(gain), time.Now()
 	return n.serve(t, d, func(inputs []tensor.Tensor) ([]tensor.Tensor, time.Duration, error) {
 		y, values := inputs[0], tensor.Numbers[int32](inputs[0].Data)
 		for i := range values {
@@ -36,13 +36,13 @@ func (n *fakeNomad) serveGain(t *testing.T, job string, gain int) *worker {
 	})
 }
 
-// runs gives the versions of a job's running allocations.
-func (n *fakeNomad) runs(job string, versions ...uint64) {
+// runs gives the versions of that job's running allocations.
+func (n *fakeNomad) runs(versions ...uint64) {
 	allocs := []nomad.AllocationListStub{{JobVersion: 99, ClientStatus: nomad.AllocClientStatusComplete}}
 	for _, version := range versions {
 		allocs = append(allocs, nomad.AllocationListStub{JobVersion: version, ClientStatus: nomad.AllocClientStatusRunning})
 	}
-	n.change(func() { n.canned = map[string]any{"/v1/job/" + job + "/allocations": allocs} })
+	n.change(func() { n.canned = map[string]any{"/v1/job/job/allocations": allocs} })
 }
 
 func (n *fakeNomad) retire(t *testing.T, w *worker) {
@@ -55,7 +55,7 @@ func (n *fakeNomad) retire(t *testing.T, w *worker) {
 
 func TestEveryReplyComesFromOneModelThroughARollUnderLoad(t *testing.T) {
 	n := startNomad(t)
-	old := []*worker{n.serveGain(t, "job", 2), n.serveGain(t, "job", 2)}
+	old := []*worker{n.serveGain(t, 2), n.serveGain(t, 2)}
 	r := startScheduler(t, n)
 	r.awaitReplicas(t, "m", 2)
 
@@ -76,9 +76,9 @@ func TestEveryReplyComesFromOneModelThroughARollUnderLoad(t *testing.T) {
 			}
 		})
 	}
-	n.runs("job", 0, 1)
+	n.runs(0, 1)
 	for _, w := range old {
-		n.serveGain(t, "job", 3)
+		n.serveGain(t, 3)
 		more(t, &tripled, 50)
 		more(t, &doubled, 50)
 		n.retire(t, w)
@@ -88,12 +88,12 @@ func TestEveryReplyComesFromOneModelThroughARollUnderLoad(t *testing.T) {
 
 func TestTwinsThatDifferOutsideARolloutAreNotBlended(t *testing.T) {
 	n := startNomad(t)
-	n.runs("job", 0, 1)
-	n.serveGain(t, "job", 2)
-	n.serveGain(t, "job", 3)
+	n.runs(0, 1)
+	n.serveGain(t, 2)
+	n.serveGain(t, 3)
 	r := startScheduler(t, n)
 	eventually(t, "both serve", func() bool { return r.model(t, "m").Ready && r.model(t, "m").Count(api.Ready) == 2 })
-	n.runs("job", 1, 1)
+	n.runs(1, 1)
 	r.awaitReplicas(t, "m", 1)
 	for range 4 {
 		r.post(t, rows(1)).wantRows(t, 2)
@@ -105,9 +105,9 @@ func TestTwinsThatDifferOutsideARolloutAreNotBlended(t *testing.T) {
 
 func TestOneRunOfInferUsesOneModel(t *testing.T) {
 	n := startNomad(t)
-	n.runs("job", 0, 1)
-	old := n.serveGain(t, "job", 2)
-	n.serveGain(t, "job", 3)
+	n.runs(0, 1)
+	old := n.serveGain(t, 2)
+	n.serveGain(t, 3)
 	r := startScheduler(t, n)
 	eventually(t, "both serve", func() bool { return r.model(t, "m").Ready && r.model(t, "m").Count(api.Ready) == 2 })
 	ones := strings.Repeat("1\n", 200)
@@ -116,7 +116,7 @@ func TestOneRunOfInferUsesOneModel(t *testing.T) {
 		t.Errorf("got %q and %v", got, err)
 	}
 
-	n.runs("job", 0)
+	n.runs(0)
 	r.awaitReplicas(t, "m", 1)
 	var parts atomic.Int32
 	addr := r.spy(t, func(http.ResponseWriter, *http.Request) bool {

@@ -27,8 +27,8 @@ type RunFunc func(inputs []tensor.Tensor) (outputs []tensor.Tensor, busy time.Du
 // ErrCrashed sets [Result.Crashed] when it is wrapped in a [RunFunc]'s error.
 var ErrCrashed = errors.New("the worker crashed")
 
-// ErrRefused, wrapped in a [RunFunc]'s error, says that the model is well and the
-// fault is in the inputs, as with a token outside its vocabulary.
+// ErrRefused sets [Result.Refused] when it is wrapped in a [RunFunc]'s error. The model
+// is well and the fault is in the inputs, as with a token outside its vocabulary.
 var ErrRefused = errors.New("the model refused the input")
 
 // Server is a replica's end of the protocol. It is an [http.Handler] that

@@ -24,8 +24,8 @@ func whole(l replica.Loaded, unbatched bool) replica.Loaded {
 	return l
 }
 
-func unbatched(maxRows int) replica.Description {
-	d := described(maxRows)
+func unbatched() replica.Description {
+	d := described(2)
 	d.Loaded = whole(d.Loaded, true)
 	return d
 }
@@ -148,7 +148,7 @@ func TestARequestMayAskForAModel(t *testing.T) {
 
 func TestBatchedAndUnbatchedReplicasShareTheLoad(t *testing.T) {
 	w := newWorld(t)
-	batched, alone := w.add(described(2)), w.add(unbatched(2))
+	batched, alone := w.add(described(2)), w.add(unbatched())
 	all := []*Request{w.row(7), w.submit(0, sixRows), w.row(8), w.row(9)}
 	batched.wantHolds("[[7]]")
 	alone.wantHolds("[[1 2 3 4 5 6]]")
@@ -158,7 +158,7 @@ func TestBatchedAndUnbatchedReplicasShareTheLoad(t *testing.T) {
 }
 
 func TestARollToOrFromAnUnbatchedModelStrandsNoRequest(t *testing.T) {
-	for want, from := range map[string][2]replica.Description{"[[1 2 3 4 5 6]]": {described(2), unbatched(2)}, "[[7 8]]": {unbatched(2), described(2)}} {
+	for want, from := range map[string][2]replica.Description{"[[1 2 3 4 5 6]]": {described(2), unbatched()}, "[[7 8]]": {unbatched(), described(2)}} {
 		w := newWorld(t)
 		old := w.add(from[0])
 		all := []*Request{w.submit(0, sixRows)}
@@ -172,7 +172,7 @@ func TestARollToOrFromAnUnbatchedModelStrandsNoRequest(t *testing.T) {
 
 func TestAnUnbatchedModelTakesAnInputOfNoLength(t *testing.T) {
 	w := newWorld(t)
-	w.add(unbatched(2))
+	w.add(unbatched())
 	empty := w.request(0, []int32{1}, 0)
 	empty.Inputs[0].Data = nil
 	w.do(w.Submit(w.clock, empty))
