@@ -20,6 +20,7 @@ var outcomeNames = map[outcome]string{passed: "ok", failed: "failed", didNotRun:
 
 func (o outcome) String() string { return outcomeNames[o] }
 
+//nolint:unparam // The signature is encoding.TextMarshaler's.
 func (o outcome) MarshalText() ([]byte, error) { return []byte(o.String()), nil }
 
 // outcomeError is a reason, with the outcome that it leads to. Any other error is a failure.
