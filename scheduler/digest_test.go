@@ -138,6 +138,7 @@ func TestAnUnbatchedModelRunsEachRequestWholeAndStatusSaysWhy(t *testing.T) {
 	r.awaitReplicas(t, "m", 1)
 	r.post(t, rows(1, 2, 3)).wantRows(t, 1, 2, 3)
 	r.post(t, rows()).wantRows(t)
+	r.wantInfer(t, `[]`, `{"y":[]}`)
 	out, err := r.caravan(t, "status", "m")
 	wantText(t, fmt.Sprint(out, err), "\nNot batched. Each request runs alone, because its Softmax works across rows.")
 	if m := r.model(t, "m"); !m.Unbatched || m.WhyUnbatched != d.WhyUnbatched {
@@ -169,6 +170,10 @@ func TestAnOptionalInputReachesTheModel(t *testing.T) {
 	r.post(t, rows(1, 2, 3)).wantRows(t, 1, 2, 3)
 	r.post(t, times+`,{"name":"x","datatype":"INT32","shape":[3],"data":[1,2,3]}]}`).wantRows(t, 1, 2, 3, 1, 2, 3)
 	r.post(t, times+`]}`).want(t, http.StatusBadRequest, `input "x" is missing`)
+
+	r.wantInfer(t, `[1,2,3]`, `{"y":[1,2,3]}`, "--rows=1")
+	r.wantInfer(t, `{"x":[1,2,3],"times":[2]}`, `{"y":[1,2,3,1,2,3]}`, "--rows=1")
+	r.wantInfer(t, "1\n2\n", `{"y":[1,2,1,2]}`, "-", "times=[2]")
 
 	var metadata struct{ Inputs []tensor.Spec }
 	if err := json.Unmarshal([]byte(r.get(t, "/v2/models/m").body), &metadata); err != nil || len(metadata.Inputs) != 1 {

@@ -22,7 +22,7 @@ func (g *gateway) generate(ctx context.Context, c *openAICall, kernel *replica.G
 	if err != nil {
 		return err
 	}
-	c.request.Sequence = &model.Sequence{Prompt: in.Prompt, Tokens: in.Tokens, Sampling: in.Sampling, MaxTokens: in.MaxTokens, Stops: in.Stops}
+	c.request.Sequence = &model.Sequence{Prompt: in.Prompt, Tokens: in.Tokens, Sampling: in.Sampling, MaxTokens: in.MaxTokens, Stops: in.Stops, Buffered: !c.in.Stream}
 	out := openai.NewCompletion(c.route, c.in, c.request.ID, c.arrived)
 	if c.in.Stream {
 		err = g.streamCompletion(ctx, c, out, in.IncludeUsage)

@@ -35,17 +35,21 @@ func (g *gateway) metadata(ctx context.Context, name, version string) (kserve.Mo
 		return kserve.ModelMetadata{}, err
 	}
 	d := m.Description()
-	whole := func(specs []tensor.Spec) (all []kserve.TensorMetadata) {
-		for _, s := range specs {
-			shape := append(tensor.Shape{}, d.WholeShape(s, tensor.Varies)...) // A scalar's is [], not null.
-			all = append(all, kserve.TensorMetadata{Name: s.Name, Datatype: s.Datatype, Shape: shape})
-		}
-		return all
+	metadata := kserve.ModelMetadata{Name: m.Name(), Versions: []string{modelVersion}, Platform: "caravan_" + d.Engine, Unbatched: d.Unbatched}
+	for _, s := range d.Inputs {
+		metadata.Inputs = append(metadata.Inputs, tensorMetadata(s, d.WholeShape(s, tensor.Varies)))
 	}
-	return kserve.ModelMetadata{
-		Name: m.Name(), Versions: []string{modelVersion}, Platform: "caravan_" + d.Engine, Inputs: whole(d.Inputs), Outputs: whole(d.Outputs),
-		Unbatched: d.Unbatched,
-	}, nil
+	for _, s := range d.OptionalInputs {
+		metadata.OptionalInputs = append(metadata.OptionalInputs, tensorMetadata(s, s.Shape))
+	}
+	for _, s := range d.Outputs {
+		metadata.Outputs = append(metadata.Outputs, tensorMetadata(s, d.WholeShape(s, tensor.Varies)))
+	}
+	return metadata, nil
+}
+
+func tensorMetadata(s tensor.Spec, whole tensor.Shape) kserve.TensorMetadata {
+	return kserve.TensorMetadata{Name: s.Name, Datatype: s.Datatype, Shape: append(tensor.Shape{}, whole...)} // A scalar's is [], not null.
 }
 
 func takesTensors(d *replica.Description) bool { return len(d.Inputs) > 0 }

@@ -2,7 +2,6 @@ package infer
 
 import (
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"math"
 	"slices"
@@ -31,9 +30,6 @@ func freeRows(m *kserve.ModelMetadata) bool {
 // that [convert] can give it the datatype. That waits until a part is sent, to
 // spare a copy of the whole.
 func fit(t tensor.Tensor, s spec) (tensor.Tensor, error) {
-	if t.Rows() == 0 {
-		return t, errors.New("it has no rows")
-	}
 	shape, ok := fitShape(t.Shape, s.Shape)
 	if !ok {
 		return t, fmt.Errorf("got shape %v, want %v", t.Shape, s.Shape)

@@ -28,6 +28,13 @@ func find(specs []spec, name string) int {
 	return slices.IndexFunc(specs, func(s spec) bool { return s.Name == name })
 }
 
+func allInputs(m kserve.ModelMetadata) []spec { return slices.Concat(m.Inputs, m.OptionalInputs) }
+
+// runsWhole reports whether no dimension of the inputs, which has each required one, need count rows.
+func runsWhole(m kserve.ModelMetadata, inputs []tensor.Tensor) bool {
+	return m.Unbatched || len(inputs) > len(m.Inputs)
+}
+
 func describe(specs []spec) string {
 	var texts []string
 	for _, s := range specs {
@@ -67,9 +74,12 @@ func (in *inputs) read(ctx context.Context, args []string) error {
 	// Files that name their input come first, so that one that does not is for the rest.
 	for _, wantNamed := range []bool{true, false} {
 		for _, arg := range args {
-			specs, source, named := cutName(arg, in.model.Inputs)
+			specs, source, named := cutName(arg, allInputs(in.model))
 			if named != wantNamed {
 				continue
+			}
+			if !named {
+				specs = in.model.Inputs
 			}
 			if !named && len(in.missing()) > 0 {
 				specs = in.missing()
@@ -87,7 +97,7 @@ func (in *inputs) read(ctx context.Context, args []string) error {
 	}
 	first := in.request.Inputs[0]
 	for _, t := range in.request.Inputs {
-		if !in.model.Unbatched && t.Rows() != first.Rows() {
+		if !runsWhole(in.model, in.request.Inputs) && t.Rows() != first.Rows() {
 			return fmt.Errorf("input %q has %d rows, but %q has %d", t.Name, t.Rows(), first.Name, first.Rows())
 		}
 	}
@@ -198,6 +208,9 @@ func (in *inputs) add(t tensor.Tensor) error {
 	if tensor.Index(in.request.Inputs, t.Name) >= 0 {
 		return fmt.Errorf("input %q is given twice", t.Name)
 	}
+	if t.Rows() == 0 && !in.model.Unbatched && find(in.model.Inputs, t.Name) >= 0 {
+		return fmt.Errorf("input %q: it has no rows", s.Name)
+	}
 	if t, err = fit(t, s); err != nil {
 		return fmt.Errorf("input %q: %w", s.Name, err)
 	}
@@ -206,9 +219,10 @@ func (in *inputs) add(t tensor.Tensor) error {
 }
 
 func (in *inputs) spec(name string) (spec, error) {
-	i := find(in.model.Inputs, name)
+	specs := allInputs(in.model)
+	i := find(specs, name)
 	if i < 0 {
-		return spec{}, fmt.Errorf("the model has no input %q; it takes %s", name, describe(in.model.Inputs))
+		return spec{}, fmt.Errorf("the model has no input %q; it takes %s", name, describe(specs))
 	}
-	return in.model.Inputs[i], nil
+	return specs[i], nil
 }

@@ -22,7 +22,7 @@ func (in *inputs) isJSONLines(text []byte) bool {
 	hasOtherKeys := false
 	for d.PeekKind() == '"' {
 		key, _ := d.ReadToken()
-		hasOtherKeys = hasOtherKeys || find(in.model.Inputs, key.String()) < 0
+		hasOtherKeys = hasOtherKeys || find(allInputs(in.model), key.String()) < 0
 		if d.PeekKind() == '[' || d.SkipValue() != nil {
 			return len(in.columns) > 0
 		}

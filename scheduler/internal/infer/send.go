@@ -57,9 +57,11 @@ func (s *sender) sendAll(ctx context.Context) (kserve.Response, error) {
 	rows := max(1, min(s.rows, partBytes/max(1, rowBytes)))
 	answers := spool{ifUneven: "--rows 0 sends all rows in one request"}
 	switch {
+	case runsWhole(s.model, inputs):
+		return s.send(ctx, inputs)
 	case s.oneRow:
 		rows, answers.ifUneven = 1, "send a file for each row"
-	case s.model.Unbatched || s.rows == 0:
+	case s.rows == 0:
 		return s.send(ctx, inputs)
 	}
 	if inputs[0].Rows() <= rows {
@@ -146,7 +148,8 @@ func divide(inputs []tensor.Tensor, rows int) iter.Seq2[int, []tensor.Tensor] {
 
 // datatype is the one that the model takes for an input.
 func (s *sender) datatype(t tensor.Tensor) tensor.Datatype {
-	return s.model.Inputs[find(s.model.Inputs, t.Name)].Datatype
+	specs := allInputs(s.model)
+	return specs[find(specs, t.Name)].Datatype
 }
 
 // send makes one request, again after each wait that a full queue asks for.

@@ -79,6 +79,8 @@ type ModelMetadata struct {
 	Platform string           `json:"platform"`
 	Inputs   []TensorMetadata `json:"inputs"`
 	Outputs  []TensorMetadata `json:"outputs"`
+	// OptionalInputs is Caravan's own. A stock client would take them for required if they were in Inputs.
+	OptionalInputs []TensorMetadata `json:"optional_inputs,omitempty"`
 	// Unbatched is Caravan's own, and says that no dimension counts rows. Shapes
 	// cannot show that when the first dimension varies, as time does.
 	Unbatched bool `json:"unbatched,omitempty"`
