@@ -9,6 +9,7 @@ import (
 	"github.com/nomad-caravan/caravan/driver/internal/author"
 	"github.com/nomad-caravan/caravan/driver/internal/kernelcmd"
 	"github.com/nomad-caravan/caravan/driver/internal/supervisor"
+	"github.com/nomad-caravan/caravan/driver/internal/trial"
 	"github.com/nomad-caravan/caravan/driver/internal/worker"
 )
 
@@ -16,7 +17,7 @@ import (
 func Commands() []*cobra.Command {
 	kernel := &cobra.Command{Use: "kernel", Short: "Write, inspect and restart kernels"}
 	kernel.AddCommand(slices.Concat(author.Commands(), kernelcmd.Commands())...)
-	return []*cobra.Command{kernel, hidden(supervisor.Command, supervisor.Run), hidden(worker.Command, worker.Run)}
+	return []*cobra.Command{kernel, hidden(supervisor.Command, supervisor.Run), hidden(worker.Command, worker.Run), hidden(trial.Command, trial.Serve)}
 }
 
 // hidden is a process that the driver starts. Its arguments only label it.

@@ -147,7 +147,8 @@ func newFixtureIn(t *testing.T, dataDir string, more tree) *fixture {
 	for _, sub := range []string{"alloc/logs", "t/local", "t/secrets", "t/private", "t/tmp"} {
 		must(t, os.MkdirAll(filepath.Join(dir, sub), 0o777))
 	}
-	block := tree{"kernel": kernelBlock("local/puppet.cu")}
+	// Made-up rows would be taken for the puppet's orders.
+	block := tree{"kernel": kernelBlock("local/puppet.cu"), "force_batching": takesTensors(more)}
 	maps.Copy(block, more)
 	encoded, err := msgpack.Marshal(block)
 	must(t, err)
@@ -170,6 +171,11 @@ func newFixtureIn(t *testing.T, dataDir string, more tree) *fixture {
 	f.stdout, f.stderr = readLog(t, f.config.GetStdoutPath()), readLog(t, f.config.GetStderrPath())
 	t.Cleanup(f.cleanUp)
 	return f
+}
+
+func takesTensors(config tree) bool {
+	kernel, _ := config["kernel"].(tree)
+	return config["server"] == nil && kernel["generate"] == nil
 }
 
 // reservePort binds a port and does not listen, which keeps it from other tests but not from the task.

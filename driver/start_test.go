@@ -63,6 +63,7 @@ func TestBadTasksFailWithoutARestart(t *testing.T) {
 		"bare number":         {config: tree{"hang_timeout": "30"}, want: []string{"hang_timeout", "250ms"}},
 		"negative delay":      {config: tree{"restart_delays": []any{"-1s"}}, want: []string{"restart_delays"}},
 		"negative warmup":     {config: tree{"warmup_batches": -1}, want: []string{"warmup_batches"}},
+		"force and unbatched": {config: tree{"kernel": nil, "onnx": tree{"model": "m.onnx", "unbatched": true}}, want: []string{"force_batching", "onnx.unbatched"}},
 		"hook outside":        {config: tree{"hook": []any{tree{"on": "prestop", "command": []any{outside}}}}, want: []string{"hook[0].command", "refused"}},
 		"hook not found":      {config: tree{"hook": []any{tree{"on": "prestart", "command": []any{"no-such-program"}}}}, want: []string{"hook[0] (prestart)", "no-such-program", "PATH"}},
 		"hook not executable": {config: scripted, prepare: script("#!/bin/sh\n", 0o644), want: []string{"local/hook", "0755"}},

@@ -69,7 +69,7 @@ func TestGPUCheckRunsTheWholeStackFromItsArchive(t *testing.T) {
 
 	t.Run("on a whole card and on shares", func(t *testing.T) {
 		t.Parallel()
-		wantInReport(t, runGPUCheck(t, cudaDir, 0, program, "-only", "stack", "-hang-timeout", "2m"),
+		wantInReport(t, runGPUCheck(t, cudaDir, 0, program, "-only", "stack", "-hang-timeout", "2m", "-force-batching", "search"),
 			"2 ok, 0 failed, 0 hung, 0 not run", "No card ran these checks", `"real_card": false`,
 			"offers 1 of nvidia/gpu", "offers 79 of nvidia/vram/"+doubleUUID, "search: 24 right answers", "echo: 24 right answers",
 			"/nomad.log", "/scheduler.log", "/echo.stderr.0")
@@ -77,12 +77,12 @@ func TestGPUCheckRunsTheWholeStackFromItsArchive(t *testing.T) {
 	t.Run("a hung ring stops the run", func(t *testing.T) {
 		t.Parallel()
 		wantInReport(t, runGPUCheck(t, cudaDir, 4, program, "-only", "stack", "-hang-timeout", "1s", "-pack", withSearch(t, "for (volatile int stay = 1; stay;) {}")),
-			"within hang_timeout", "the run stopped when stack-whole hung", "0 ok, 0 failed, 1 hung, 1 not run")
+			"a batch did not finish in 1s", "the run stopped when stack-whole hung", "0 ok, 0 failed, 1 hung, 1 not run")
 	})
 	t.Run("root that may not mount gives way to nobody, and a wrong answer fails", func(t *testing.T) {
 		t.Parallel()
 		testenv.Root(t, "to give up the right to mount")
-		wantInReport(t, runGPUCheck(t, cudaDir, 1, "setpriv", "--bounding-set=-sys_admin", program, "-only", "stack-whole", "-hang-timeout", "2m", "-pack", withSearch(t, "")),
+		wantInReport(t, runGPUCheck(t, cudaDir, 1, "setpriv", "--bounding-set=-sys_admin", program, "-only", "stack-whole", "-hang-timeout", "2m", "-force-batching", "search", "-pack", withSearch(t, "")),
 			"the check runs as nobody", "an answer came back wrong", "0 ok, 1 failed")
 	})
 }

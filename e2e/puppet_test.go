@@ -103,6 +103,7 @@ job %[1]q {
       %[7]s
       config {
         %[8]s
+        force_batching = true # Made-up rows would be taken for orders.
         kernel {
           source = %[2]q
           input {

@@ -54,12 +54,16 @@ batching {
 }`}
 	job.serve(t, c, s)
 	for _, order := range []int{puppetFail, puppetCrash, puppetLoop} {
+		want := http.StatusBadGateway
+		if order == puppetFail {
+			want = http.StatusBadRequest
+		}
 		var requests sync.WaitGroup
 		for _, n := range []int{1, 2, 3, 4, order, 5, 6, 7} {
 			requests.Go(func() {
 				_, err := postEcho(t.Context(), s.URL, job.name, n)
 				failure, _ := errors.AsType[*inferError](err)
-				if n == order && (failure == nil || failure.Status != http.StatusBadGateway) || n != order && err != nil {
+				if n == order && (failure == nil || failure.Status != want) || n != order && err != nil {
 					t.Errorf("request %d, in a batch with %d: got %v", n, order, err)
 				}
 			})

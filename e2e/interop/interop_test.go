@@ -6,6 +6,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/nomad-caravan/caravan/e2e/internal/cluster"
@@ -37,12 +38,13 @@ func TestStockTritonClient(t *testing.T) {
 
 	c.RunExample(t, "echo")
 	python(t, env, "models.py", c.Scratch)
-	models := []string{"identity", "scale", "minilm"}
+	models := strings.Fields("identity scale minilm minilm-int8 quantized lookup cumsum softmax filter gain zipmap")
 	for _, name := range models {
-		c.RunExample(t, "onnx", "name="+name, "model="+filepath.Join(c.Scratch, name+".onnx"))
+		// The wait makes requests meet, wherever they may.
+		c.RunExample(t, "onnx", "name="+name, "model="+filepath.Join(c.Scratch, name+".onnx"), "cpu=100", "memory=512", "max_wait=20ms")
 	}
 	for _, name := range append(models, "echo") {
 		s.WaitReady(t, name)
 	}
-	pytest(t, env, "test_tritonclient.py")
+	pytest(t, env, "test_tritonclient.py", "test_batching.py")
 }

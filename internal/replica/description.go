@@ -165,11 +165,11 @@ func (l Loaded) WholeInputs(given []tensor.Tensor) (specs []tensor.Spec) {
 
 // CheckOutputs returns why outputs cannot be the answer to a batch of that many rows.
 func (d Description) CheckOutputs(outputs []tensor.Tensor, rows int) error {
-	if rows == NoRows {
+	if rows == NoRows || d.Unbatched { // Nothing will be cut, and a shape may depend on the inputs in any way.
 		return d.checkOutputNames(outputs)
 	}
 	got, err := d.check("output", d.Outputs, outputs)
-	if err == nil && !d.Unbatched && got != rows {
+	if err == nil && got != rows {
 		err = fmt.Errorf("output %q has %d rows for a batch of %d", outputs[0].Name, got, rows)
 	}
 	return err

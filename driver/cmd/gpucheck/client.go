@@ -12,6 +12,7 @@ import (
 	"net/http"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -69,6 +70,8 @@ func (m *machine) checkReplica(ctx context.Context, c dev.Cluster, name string, 
 	switch {
 	case d.Device == nil || *d.Device != want:
 		return fmt.Errorf("%s runs on the %s backend with %+v, want %+v", name, d.Backend, d.Device, want)
+	case strings.Contains(d.WhyUnbatched, "did not finish"):
+		return outcomeError{hung, fmt.Sprintf("%s hung before it was ready: %s", name, d.WhyUnbatched)}
 	case d.Unbatched:
 		return fmt.Errorf("each request to %s runs alone, because %s", name, d.WhyUnbatched)
 	}

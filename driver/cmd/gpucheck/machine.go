@@ -21,7 +21,7 @@ const echoWidth = 16
 
 // machine is the card under test, and what a worker on it would be given.
 type machine struct {
-	pack, python              string
+	pack, python, untried     string
 	batches, vectors          int
 	tinyLlama                 bool
 	readyTimeout, hangTimeout time.Duration

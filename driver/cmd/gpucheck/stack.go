@@ -145,7 +145,9 @@ func (m *machine) submit(ctx context.Context, c dev.Cluster, model model, share 
 	group.ReschedulePolicy = &api.ReschedulePolicy{Attempts: new(0), Unlimited: new(false)}
 	task := group.Tasks[0]
 	task.Config["restart_delays"] = []string{}
-	task.Config["ready_timeout"], task.Config["hang_timeout"] = m.readyTimeout.String(), m.hangTimeout.String()
+	// The kernel starts twice, since its trials have a process of their own.
+	task.Config["ready_timeout"], task.Config["hang_timeout"] = (2 * m.readyTimeout).String(), m.hangTimeout.String()
+	task.Config["force_batching"] = model.name == m.untried
 	if share > 0 {
 		task.Resources.Devices = []*api.RequestedDevice{{Name: "nvidia/vram", Count: new(uint64(share))}}
 	}

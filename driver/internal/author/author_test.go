@@ -11,6 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/nomad-caravan/caravan/driver/internal/trial"
 	"github.com/nomad-caravan/caravan/internal/cudatest"
 	"github.com/nomad-caravan/caravan/internal/npy"
 	"github.com/nomad-caravan/caravan/internal/tensor"
@@ -25,6 +26,7 @@ func TestMain(m *testing.M) {
 	}
 	root := &cobra.Command{SilenceUsage: true}
 	root.AddCommand(Commands()...)
+	root.AddCommand(&cobra.Command{Use: trial.Command, RunE: func(cmd *cobra.Command, _ []string) error { return trial.Serve(cmd.Context()) }})
 	if root.Execute() != nil {
 		os.Exit(1)
 	}
@@ -173,10 +175,18 @@ func TestCheckSaysWhyAGPUDidNotOpen(t *testing.T) {
 	p.succeeds("check", "not run: open the GPU: cuInit")
 }
 
-func TestCheckWarnsOfAnAnswerThatDependsOnItsBatch(t *testing.T) {
+func TestCheckFailsAnAnswerThatDependsOnItsBatch(t *testing.T) {
 	p := newProject(t)
 	p.edit("unit.cu", "batch.in.x[row]", "batch.in.x[0]")
-	p.succeeds("check", "Warning: the last row differs when it runs alone")
+	p.fails("check", `a row's answer must depend on that row alone, but output "y" of a row changes`)
+}
+
+func TestCheckReportsNaN(t *testing.T) {
+	p := newProject(t)
+	p.edit("unit.cu", "squares > 0 ? 1 / sqrtf(squares) : 0", "1 / sqrtf(squares)")
+	p.succeeds("check", `Warning: output "y" holds NaN for a row of zeros`, "Rows are independent")
+	p.writeRow("x.npy", 0, 0, 0, 0)
+	p.succeeds("check --input x.npy", "Warning: output \"y\" holds NaN\n")
 }
 
 func TestABuiltKernelRunsFromTheJobspecAndCanBeBuiltAgain(t *testing.T) {

@@ -13,9 +13,13 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/nomad-caravan/caravan/driver/internal/engine"
+	"github.com/nomad-caravan/caravan/driver/internal/independence"
 	"github.com/nomad-caravan/caravan/driver/internal/jobspec"
 	"github.com/nomad-caravan/caravan/driver/internal/kernel"
 	"github.com/nomad-caravan/caravan/driver/internal/kernel/cuda"
+	"github.com/nomad-caravan/caravan/driver/internal/lifecycle"
+	"github.com/nomad-caravan/caravan/driver/internal/taskconfig"
+	"github.com/nomad-caravan/caravan/driver/internal/trial"
 	"github.com/nomad-caravan/caravan/internal/tensor"
 )
 
@@ -60,11 +64,11 @@ GPU, if it has one. The kernel runs as you, outside any sandbox.`,
 	return cmd
 }
 
-// trial opens a kernel, runs it, prints what it gave and closes it.
-type trial func(*kernel.Config, engine.Host) error
+// exercise opens a kernel, runs it, prints what it gave and closes it.
+type exercise func(*kernel.Config, engine.Host) error
 
 // prepare checks the flags against the kernel, before anything is compiled.
-func (c *check) prepare(cmd *cobra.Command, task jobspec.Task) (trial, error) {
+func (c *check) prepare(cmd *cobra.Command, task jobspec.Task) (exercise, error) {
 	ctx, out := cmd.Context(), cmd.OutOrStdout()
 	switch generates := task.Kernel.Generate != nil; {
 	case generates && len(c.inputs) > 0:
@@ -107,7 +111,7 @@ func (c *check) checkInChildren(cmd *cobra.Command, backends []string) error {
 	return errors.Join(failures...)
 }
 
-func (c *check) checkBackend(cmd *cobra.Command, task jobspec.Task, try trial) error {
+func (c *check) checkBackend(cmd *cobra.Command, task jobspec.Task, try exercise) error {
 	host := engine.Host{Cores: 2, MaxRows: task.Batching.MaxRows, CacheDir: c.dir, Tools: engine.FindTools(engine.Tools{}), Log: compilerLog(cmd)}
 	task.Kernel.Backend = c.backend
 	if c.backend == kernel.CUDA {
@@ -133,10 +137,13 @@ func (c *check) infer(ctx context.Context, out io.Writer, config *kernel.Config,
 	}
 	fmt.Fprintf(out, "\n%s: ran %d rows in %v\n", c.backend, inputs[0].Rows(), busy)
 	show(out, outputs)
-	if err := c.compareWithLastRowAlone(ctx, out, e, inputs, outputs); err != nil {
+	if name := independence.FirstNaN(outputs); name != "" {
+		fmt.Fprintf(out, "  Warning: output %q holds NaN\n", name)
+	}
+	if err := e.Close(); err != nil {
 		return err
 	}
-	return e.Close()
+	return c.tryRows(ctx, out, config, host)
 }
 
 // compileOnly does what can be done on a machine whose GPU, if any, did not open.
@@ -181,18 +188,24 @@ func (c *check) run(ctx context.Context, e engine.Engine, inputs []tensor.Tensor
 	}
 }
 
-// compareWithLastRowAlone finds the commonest mistake in indexing, which shows
-// only once strangers' requests share a batch.
-func (c *check) compareWithLastRowAlone(ctx context.Context, out io.Writer, e engine.Engine, inputs, outputs []tensor.Tensor) error {
-	alone, _, err := c.run(ctx, e, lastRow(inputs))
-	if err != nil {
-		return err
+// tryRows runs the trials that a task's start would. They find the commonest
+// mistake in indexing, which shows only once strangers' requests share a batch.
+func (c *check) tryRows(ctx context.Context, out io.Writer, config *kernel.Config, host engine.Host) error {
+	const unlimited = 24 * time.Hour
+	task := taskconfig.Config{Kernel: config, Config: lifecycle.Config{ReadyTimeout: unlimited, HangTimeout: c.timeout}}
+	verdict, _, err := trial.Trial{Config: task, Host: host}.Run(ctx)
+	if verdict.NaN != "" {
+		fmt.Fprintf(out, "  Warning: %s\n", verdict.NaN)
 	}
-	for i, together := range lastRow(outputs) {
-		if !slices.Equal(together.Data, alone[i].Data) {
-			fmt.Fprintf(out, "  Warning: the last row differs when it runs alone, so a client's answer would depend on its batch:\n")
-			show(out, alone[i:i+1])
-		}
+	switch {
+	case err != nil:
+		return err
+	case verdict.Dependent:
+		return fmt.Errorf("a row's answer must depend on that row alone, but %s", verdict.WhyUnbatched)
+	case verdict.WhyUnbatched != "":
+		fmt.Fprintf(out, "  Warning: unless the jobspec sets force_batching, each request will run alone, because %s\n", verdict.WhyUnbatched)
+	default:
+		fmt.Fprintln(out, "  Rows are independent, so requests will share batches.")
 	}
 	return nil
 }

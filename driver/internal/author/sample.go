@@ -64,32 +64,14 @@ func readArray(path string) (tensor.Tensor, error) {
 func counting(spec tensor.Spec, shape tensor.Shape) tensor.Tensor {
 	t := tensor.Tensor{Name: spec.Name, Datatype: spec.Datatype, Shape: shape}
 	elements, _ := shape.Elements() // The config was validated.
+	period := 7
+	if spec.Datatype == tensor.Bool {
+		period = 2
+	}
 	for i := range elements {
-		n := i % 7
-		bits := uint64(n)
-		switch spec.Datatype {
-		case tensor.Bool:
-			bits %= 2
-		case tensor.FP16:
-			bits = uint64(float16.Fromfloat32(float32(n)))
-		case tensor.BF16:
-			bits = uint64(math.Float32bits(float32(n)) >> 16)
-		case tensor.FP32:
-			bits = uint64(math.Float32bits(float32(n)))
-		case tensor.FP64:
-			bits = math.Float64bits(float64(n))
-		}
-		t.Data = append(t.Data, tensor.Data([]uint64{bits})[:spec.Datatype.Size()]...)
+		t.Data = tensor.AppendNumber(t.Data, spec.Datatype, float64(i%period))
 	}
 	return t
-}
-
-func lastRow(tensors []tensor.Tensor) []tensor.Tensor {
-	rows := slices.Clone(tensors)
-	for i, t := range tensors {
-		rows[i].Shape, rows[i].Data = append(tensor.Shape{1}, t.Shape[1:]...), t.Data[len(t.Data)-len(t.Data)/t.Rows():]
-	}
-	return rows
 }
 
 // show prints the start of each tensor's first rows.

@@ -1,4 +1,5 @@
-// Package buildcache keeps each task's compiled kernels beyond its allocation.
+// Package buildcache keeps what a task has worked out beyond its allocation: its
+// compiled kernels, and notes about its model.
 package buildcache
 
 import (

@@ -20,9 +20,24 @@ type Config interface {
 	// Files returns the paths that the block names, by key, for the driver to
 	// check and to make absolute in place.
 	Files() map[string]*string
+	// Digest identifies the model that Open would load now, as [replica.Loaded.Digest].
+	Digest(host Host) (string, error)
+	// Inspect says what the model's definition shows about its rows. It may be
+	// slow and may run user code, so only a trial calls it.
+	Inspect(host Host) (Inspection, error)
 	// Open compiles and loads. It runs user code, so only a worker calls it. It
 	// returns once the engine has shown that it can take a batch.
 	Open(ctx context.Context, host Host) (Engine, error)
+}
+
+// Inspection is what is known of a model before it is tried on made-up rows.
+type Inspection struct {
+	// WhyUnbatched, unless empty, makes trials needless.
+	WhyUnbatched string
+	// Inputs give a shape of row that the model takes.
+	Inputs []tensor.Spec
+	// Proven says that no row can affect another.
+	Proven bool
 }
 
 // Host is what an engine may use.
@@ -30,12 +45,14 @@ type Host struct {
 	// Cores bounds the engine's threads.
 	Cores   int
 	MaxRows int
+	// WhyUnbatched, unless empty, has the engine take each request whole and alone.
+	WhyUnbatched string
 	// GPUs are the ones in the process's CUDA_VISIBLE_DEVICES.
 	GPUs reservation.GPUs
-	// CacheDir keeps builds. It is writable, and outlives the task.
+	// CacheDir keeps builds and notes. It is writable, and outlives the task.
 	CacheDir string
 	Tools    Tools
-	Log      hclog.Logger
+	Log      hclog.Logger `json:"-"`
 }
 
 // Running is an engine of any kind, once it has loaded.
@@ -54,8 +71,8 @@ type Engine interface {
 	// Run takes inputs that passed [replica.Description.CheckInputs], and returns
 	// the outputs and how long the batch occupied its lane. Up to
 	// [replica.Loaded.Credits] calls run at once. An error fails that batch alone,
-	// unless the engine is broken by then. Nothing can interrupt a batch but the
-	// end of the process.
+	// unless the engine is broken by then, and wraps [replica.ErrRefused] if the
+	// inputs are at fault. Nothing can interrupt a batch but the end of the process.
 	Run(inputs []tensor.Tensor) (outputs []tensor.Tensor, busy time.Duration, err error)
 }
 

@@ -39,7 +39,11 @@ func (e *kernelEngine) Run(inputs []tensor.Tensor) ([]tensor.Tensor, time.Durati
 		data[i] = input.Data
 	}
 	outputs, busy, err := e.running.Run(rows, data)
-	if err = e.judge(err); err != nil {
+	err = e.judge(err)
+	if failure, ok := errors.AsType[ring.Failure](err); ok {
+		err = fmt.Errorf("%w: %s", replica.ErrRefused, string(failure))
+	}
+	if err != nil {
 		return nil, busy, err
 	}
 	for i, spec := range e.loaded.Outputs {

@@ -124,7 +124,7 @@ func TestAKernelCanFailOneBatchAndGoOn(t *testing.T) {
 	onBothBackends(t, func(t *testing.T, host engine.Host) {
 		e := open(t, withBody(t, body, ".block_threads = 32"), host)
 		_, _, err := run(e, 1, -1)
-		wantError(t, err, "the kernel failed the batch: x must not be negative")
+		wantError(t, err, "the model refused the input: x must not be negative")
 		checkEcho(t, e, 2, 0)
 	})
 }

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 
 	"github.com/dustin/go-humanize"
 
@@ -22,8 +24,11 @@ func (c *Config) Open(ctx context.Context, host engine.Host) (engine.Engine, err
 		return nil, engine.Permanent(err)
 	}
 	e, err := c.open(ctx, host, program.Plan{Signature: program.Signature{Inputs: c.Inputs, Outputs: c.Outputs}})
-	if err != nil {
+	switch {
+	case err != nil:
 		return nil, err
+	case host.WhyUnbatched != "":
+		return unbatched{e, host.MaxRows, host.WhyUnbatched}, nil
 	}
 	return e, nil
 }
@@ -101,12 +106,32 @@ func (c *Config) startOnCPU(ctx context.Context, host engine.Host, plan program.
 	if err != nil {
 		return err
 	}
+	if c.IsBuilt() {
+		// A library is mapped, so whoever overwrote the file would change a running kernel.
+		dir, err := os.MkdirTemp(host.CacheDir, "loading-")
+		if err != nil {
+			return err
+		}
+		defer os.RemoveAll(dir)
+		if plan.Path, err = copyInto(dir, c.Source); err != nil {
+			return engine.Permanent(fmt.Errorf("kernel.source: %w", err))
+		}
+	}
 	k, err := cpu.Start(plan, host.Cores)
 	if err != nil {
 		return err
 	}
 	e.running, e.loaded.Lanes = k, k.Lanes
 	return nil
+}
+
+func copyInto(dir, path string) (string, error) {
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return "", err
+	}
+	copied := filepath.Join(dir, filepath.Base(path))
+	return copied, os.WriteFile(copied, data, 0o600)
 }
 
 func (c *Config) startOnGPU(ctx context.Context, host engine.Host, plan program.Plan, e *kernelEngine) error {

@@ -150,16 +150,21 @@ func TestABuiltKernelNeedsNoCompilerButMustMatchTheJobspec(t *testing.T) {
 	host.Tools.Compiler = ""
 	wantPermanent(t, c, host, "found no C++ compiler")
 
-	c.Source = built
-	checkEcho(t, open(t, c, host), 1, 0)
-
-	c.Inputs[0].Shape = tensor.Shape{8}
-	wantPermanent(t, c, host, "built for other tensors", "input x FP32 [8]")
-
 	data, err := os.ReadFile(built)
 	if err != nil {
 		t.Fatal(err)
 	}
+	c.Source = writeFile(t, "echo.so", data)
+	e := open(t, c, host)
+	// The kernel that runs is not the file's to change.
+	if err := os.WriteFile(c.Source, make([]byte, len(data)), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	checkEcho(t, e, 1, 0)
+
+	c.Source, c.Inputs[0].Shape = built, tensor.Shape{8}
+	wantPermanent(t, c, host, "built for other tensors", "input x FP32 [8]")
+
 	c.Source = writeFile(t, "half.so", data[:len(data)/2])
 	wantPermanent(t, c, host, "kernel.source: the file is cut off")
 }

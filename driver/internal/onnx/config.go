@@ -1,5 +1,5 @@
 // Package onnx is the engine that runs a model on ONNX Runtime. The library is
-// loaded by [Config.Open], and so only in the worker of a task that asks for it.
+// loaded on first use, and so only in the processes of a task that asks for it.
 package onnx
 
 import (
@@ -14,9 +14,10 @@ import (
 // Config is a task's onnx block.
 type Config struct {
 	Model string `json:"model" config:"model,required"`
-	// Unbatched is for a model whose first dimension varies but does not count
-	// rows, such as one that has time first. Its shapes cannot show that.
+	// Unbatched runs each request alone, with no trials.
 	Unbatched bool `json:"unbatched,omitempty" config:"unbatched"`
+	// TF32 lets a GPU multiply float32 at a lower precision, on its tensor cores.
+	TF32 bool `json:"tf32,omitempty" config:"tf32"`
 }
 
 // Validate implements [engine.Config].
@@ -35,34 +36,34 @@ func (c *Config) Files() map[string]*string {
 
 // Open implements [engine.Config].
 func (c *Config) Open(_ context.Context, host engine.Host) (engine.Engine, error) {
-	e, err := c.open(host)
-	switch {
-	case err == nil:
-		return e, nil
-	case isCardError(err):
-		return nil, err // It may pass, as when a neighbour frees memory.
-	default:
-		return nil, engine.Permanent(err)
-	}
-}
-
-func (c *Config) open(host engine.Host) (*onnxEngine, error) {
-	if err := loadLibrary(host.Tools.ONNXRuntime); err != nil {
-		return nil, err
-	}
-	options, err := sessionOptions(host)
+	options, err := c.sessionOptions(host)
 	if err != nil {
-		return nil, err
+		return nil, markPermanent(err)
 	}
 	defer destroy(options)
-	s, err := openSession(c.Model, options)
+	m, err := readModel(c.Model, options)
 	if err != nil {
-		return nil, fmt.Errorf("onnx.model: %w", err)
+		return nil, modelError(err)
 	}
-	loaded, err := describe(s, c.Unbatched, host)
+	defer m.close()
+	for _, why := range m.omitted {
+		host.Log.Warn("a part of the model is not served", "because", why)
+	}
+	s, err := m.load(options)
+	if err != nil {
+		return nil, modelError(err)
+	}
+	loaded, err := describe(s, host)
+	if err == nil {
+		err = copyMappings(m.weightFiles)
+	}
 	if err != nil {
 		s.close()
-		return nil, fmt.Errorf("onnx.model: %w", err)
+		return nil, modelError(err)
 	}
 	return newEngine(s, loaded), nil
+}
+
+func modelError(err error) error {
+	return markPermanent(fmt.Errorf("onnx.model: %w", explainLocale(err)))
 }

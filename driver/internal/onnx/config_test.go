@@ -35,19 +35,16 @@ func TestAnEmptyPathIsRefused(t *testing.T) {
 }
 
 func TestAModelThatCannotBeServedFailsWithTheReason(t *testing.T) {
-	whole := onnxpb.Model(negate)
-	sequenceOutput := onnxpb.InGraph(12, onnxpb.Text(1, "y"))
+	file := onnxpb.Model(negate)
 	for name, test := range map[string]struct {
 		file []byte
 		want string
 	}{
-		"cut off":            {whole[:len(whole)-3], "Protobuf parsing failed"},
-		"empty":              {nil, "does not have a graph"},
-		"a Git LFS pointer":  {[]byte("version https://git-lfs.github.com/spec/v1\nsize 90387606\n"), "Protobuf parsing failed"},
-		"unknown operator":   {onnxpb.Model(in("x", tensor.FP32, 1), node("Frobnicate", "y", "x"), out("y", tensor.FP32)), "Frobnicate"},
-		"lost weights":       {onnxpb.Model(in("x", tensor.FP32, 2), externalWeights("w", tensor.FP32, "lost.bin"), node("Add", "y", "x", "w"), out("y", tensor.FP32)), "lost.bin"},
-		"a sequence":         {onnxpb.Model(in("x", tensor.FP32, 1), node("SequenceConstruct", "y", "x"), sequenceOutput), `output "y" is an ONNX_TYPE_SEQUENCE`},
-		"a scalar of string": {onnxpb.Model(in("x", tensor.Bytes), node("Identity", "y", "x"), out("y", tensor.Bytes)), `input "x" is a BYTES scalar`},
+		"cut off":           {file[:len(file)-3], "Protobuf parsing failed"},
+		"empty":             {nil, "does not have a graph"},
+		"a Git LFS pointer": {[]byte("version https://git-lfs.github.com/spec/v1\nsize 90387606\n"), "Protobuf parsing failed"},
+		"unknown operator":  {onnxpb.Model(in("x", tensor.FP32, 1), node("Frobnicate", "y", "x"), out("y", tensor.FP32)), "Frobnicate"},
+		"lost weights":      {onnxpb.Model(in("x", tensor.FP32, 2), externalWeights("w", tensor.FP32, "lost.bin"), node("Add", "y", "x", "w"), out("y", tensor.FP32)), "lost.bin"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			refused(t, Config{Model: write(t, filepath.Join(t.TempDir(), "m.onnx"), test.file)}, testHost(t), "onnx.model: ", test.want)
@@ -87,8 +84,18 @@ func TestATaskWithAGPUNeverFallsBackToTheCPU(t *testing.T) {
 }
 
 func TestOnlyAShareCapsTheArena(t *testing.T) {
-	same(t, "of 2 GiB", cudaSettings(reservation.GPUs{ShareGiB: 2})["gpu_mem_limit"], "1610612736")
-	same(t, "of a whole card", cudaSettings(reservation.GPUs{})["gpu_mem_limit"], "")
+	same(t, "of 2 GiB", cudaSettings(reservation.GPUs{ShareGiB: 2}, false)["gpu_mem_limit"], "1610612736")
+	same(t, "of a whole card", cudaSettings(reservation.GPUs{}, false)["gpu_mem_limit"], "")
+}
+
+func TestFloat32IsFloat32UnlessAJobAsksForTF32(t *testing.T) {
+	same(t, "by default", cudaSettings(reservation.GPUs{}, Config{}.TF32)["use_tf32"], "0")
+	same(t, "when asked", cudaSettings(reservation.GPUs{}, true)["use_tf32"], "1")
+}
+
+func TestAMissingLocaleIsNamedWithItsFix(t *testing.T) {
+	normalize := onnxpb.Node("StringNormalizer", []string{"x"}, "y", text("case_change_action", "LOWER"), text("locale", "xx_XX.UTF-8"))
+	refused(t, model(t, in("x", tensor.Bytes, varies), normalize, out("y", tensor.Bytes)), testHost(t), "localedef -i xx_XX -f UTF-8 xx_XX.UTF-8")
 }
 
 func TestANodeWithoutTheLibrarySaysWhereItGoes(t *testing.T) {

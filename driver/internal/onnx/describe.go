@@ -1,93 +1,79 @@
 package onnx
 
 import (
-	"bytes"
+	"cmp"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/nomad-caravan/caravan/driver/internal/engine"
 	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/internal/tensor"
 )
 
-// trialRows are the sizes of the batches that are tried before any request.
-// They are two, so that an output cannot have a row for each row by chance.
-var trialRows = []int{2, 3}
-
-// trialSizes are for the other dimensions that vary. The last resort is 1, since a
-// model could squeeze that away, and an output would be given the wrong rank.
-var trialSizes = []int64{8, 1}
+// firstRows are the sizes of the batches that run before any request. They are
+// two, so that an output cannot have a row for each row by chance.
+var firstRows = [2]int64{2, 3}
 
 // describe tells a scheduler what the model takes and gives. Exporters declare
-// outputs loosely or wrongly, so it tries the model and believes what it sees.
-func describe(s *session, unbatched bool, host engine.Host) (replica.Loaded, error) {
-	loaded := replica.Loaded{Engine: "onnx", Backend: "cpu", Lanes: 1, Inputs: slices.Clone(s.inputs), Outputs: slices.Clone(s.outputs)}
+// outputs loosely or wrongly, so it runs the model and believes what it sees.
+func describe(s *session, host engine.Host) (replica.Loaded, error) {
+	loaded := replica.Loaded{Engine: "onnx", Backend: "cpu", Lanes: 1, Inputs: specsOf(s.inputs), OptionalInputs: specsOf(s.optional)}
 	if gpus := host.GPUs; len(gpus.UUIDs) > 0 {
 		loaded.Backend, loaded.Device = "cuda", &replica.Device{UUID: gpus.UUIDs[0], ShareGiB: gpus.ShareGiB}
 	}
-	trials, err := try(s)
-	if err != nil && (isCardError(err) || isArenaFull(err)) {
+	for _, out := range s.outputs {
+		loaded.Outputs = append(loaded.Outputs, out.Spec)
+	}
+	var irregular string
+	switch _, seen, err := s.runSample(firstRows); {
+	case err == nil:
+		irregular = correctShapes(loaded.Outputs, seen)
+	case isRefusal(err):
+		host.Log.Warn("the model refused a made-up batch, so its declared shapes are taken on trust", "error", err)
+	default:
 		return loaded, fmt.Errorf("run a first batch: %w", err)
 	}
-	if err != nil {
-		// Nothing says which values or sizes make sense to a model.
-		host.Log.Warn("the model refused a made-up batch, so its declared shapes are taken on trust", "error", err)
-	}
-	var whyUnbatched string
-	for trial, outputs := range trials {
-		for i, output := range outputs {
-			loaded.Outputs[i].Shape = widen(loaded.Outputs[i].Shape, output.Shape)
-			switch {
-			case output.Rows() != trialRows[trial]:
-				whyUnbatched = fmt.Sprintf("output %q does not have a row for each row of input", output.Name)
-			case !sameRowShape(trials[0][i].Shape, output.Shape):
-				whyUnbatched = fmt.Sprintf("the shape of a row of output %q depends on how many rows there are", output.Name)
-			}
-		}
-	}
-	all := slices.Concat(loaded.Inputs, loaded.Outputs)
-	if i := slices.IndexFunc(all, lacksRows); i >= 0 {
-		whyUnbatched = fmt.Sprintf("the first dimension of %q %v does not vary", all[i].Name, all[i].Shape)
-	}
-	if whyUnbatched != "" {
-		host.Log.Info("each request will run alone", "because", whyUnbatched)
-	}
-	if loaded.Unbatched = unbatched || whyUnbatched != ""; !loaded.Unbatched {
+
+	loaded.WhyUnbatched = cmp.Or(host.WhyUnbatched, whyNoRows(loaded.Inputs), irregular, whyNoRows(loaded.Outputs))
+	loaded.Unbatched = loaded.WhyUnbatched != ""
+	if !loaded.Unbatched {
 		dropRows(loaded.Inputs)
 		dropRows(loaded.Outputs)
 	}
 	return loaded, nil
 }
 
-// try returns the outputs for each of trialRows, at the first size that the model takes.
-// If it takes none, they are those before its last refusal.
-func try(s *session) (trials [][]tensor.Tensor, err error) {
-	for _, size := range trialSizes {
-		trials = nil
-		for _, rows := range trialRows {
-			var outputs []tensor.Tensor
-			if outputs, _, err = s.run(sample(s.inputs, rows, size)); err != nil {
-				break
-			}
-			trials = append(trials, outputs)
-		}
-		if err == nil {
-			break
+func specsOf(inputs []input) (specs []tensor.Spec) {
+	for _, in := range inputs {
+		specs = append(specs, in.Spec)
+	}
+	return specs
+}
+
+// correctShapes also says why the outputs cannot be divided among requests, if it sees that.
+func correctShapes(specs []tensor.Spec, seen [2][]tensor.Tensor) (irregular string) {
+	for i, spec := range specs {
+		a, b := seen[0][i], seen[1][i]
+		specs[i].Shape = widen(widen(spec.Shape, a.Shape), b.Shape)
+		switch {
+		case int64(a.Rows()) != firstRows[0] || int64(b.Rows()) != firstRows[1]:
+			irregular = fmt.Sprintf("output %q does not have a row for each row of input", spec.Name)
+		case !slices.Equal(a.Shape[1:], b.Shape[1:]):
+			irregular = fmt.Sprintf("the shape of a row of output %q depends on how many rows there are", spec.Name)
 		}
 	}
-	return trials, err
+	return irregular
 }
 
-func sameRowShape(a, b tensor.Shape) bool {
-	return len(a) == len(b) && slices.Equal(a[1:], b[1:])
+// whyNoRows returns "" if the first dimension of every tensor varies.
+func whyNoRows(specs []tensor.Spec) string {
+	for _, spec := range specs {
+		if len(spec.Shape) == 0 || spec.Shape[0] != tensor.Varies {
+			return fmt.Sprintf("the first dimension of %q %v does not vary", spec.Name, spec.Shape)
+		}
+	}
+	return ""
 }
-
-func isArenaFull(err error) bool {
-	return strings.Contains(err.Error(), "is smaller than requested bytes")
-}
-
-func lacksRows(spec tensor.Spec) bool { return len(spec.Shape) == 0 || spec.Shape[0] != tensor.Varies }
 
 func dropRows(specs []tensor.Spec) {
 	for i := range specs {
@@ -106,39 +92,4 @@ func widen(declared, seen tensor.Shape) tensor.Shape {
 		}
 	}
 	return shape
-}
-
-// sample makes up inputs. A dimension that varies is rows if it is the first,
-// and otherwise size. The values are ones, since zeros are often divided by.
-func sample(specs []tensor.Spec, rows int, size int64) []tensor.Tensor {
-	tensors := make([]tensor.Tensor, len(specs))
-	for i, spec := range specs {
-		shape, count := slices.Clone(spec.Shape), 1
-		for axis := range shape {
-			if shape[axis] == tensor.Varies {
-				shape[axis] = size
-				if axis == 0 {
-					shape[axis] = int64(rows)
-				}
-			}
-			count *= int(shape[axis])
-		}
-		tensors[i] = tensor.Tensor{Name: spec.Name, Datatype: spec.Datatype, Shape: shape, Data: bytes.Repeat(one(spec.Datatype), count)}
-	}
-	return tensors
-}
-
-func one(datatype tensor.Datatype) []byte {
-	switch datatype {
-	case tensor.Bytes:
-		return stringData("1")
-	case tensor.FP16, tensor.BF16:
-		return narrow(one(tensor.FP32), datatype)
-	case tensor.FP32:
-		return tensor.Data([]float32{1})
-	case tensor.FP64:
-		return tensor.Data([]float64{1})
-	default:
-		return tensor.Data([]uint64{1})[:datatype.Size()]
-	}
 }

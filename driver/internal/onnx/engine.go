@@ -2,6 +2,7 @@ package onnx
 
 import (
 	"context"
+	"fmt"
 	"time"
 
 	"github.com/nomad-caravan/caravan/internal/replica"
@@ -24,11 +25,15 @@ func (e *onnxEngine) Describe() replica.Loaded { return e.loaded }
 
 func (e *onnxEngine) Run(inputs []tensor.Tensor) ([]tensor.Tensor, time.Duration, error) {
 	outputs, busy, err := e.session.run(inputs)
-	if err != nil && e.loaded.Device != nil && isFault(err) {
+	switch {
+	case err == nil:
+		if !e.loaded.Unbatched && inputs[0].Rows() == 1 {
+			e.unsqueeze(outputs)
+		}
+	case isRefusal(err):
+		err = fmt.Errorf("%w: %w", replica.ErrRefused, err)
+	case e.loaded.Device != nil && isFault(err):
 		e.fail(err)
-	}
-	if err == nil && !e.loaded.Unbatched && inputs[0].Rows() == 1 {
-		e.unsqueeze(outputs)
 	}
 	return outputs, busy, err
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/google/go-cmp/cmp/cmpopts"
 
 	"github.com/nomad-caravan/caravan/driver/internal/onnx/onnxpb"
+	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/internal/tensor"
 	"github.com/nomad-caravan/caravan/internal/testenv"
 )
@@ -64,7 +65,6 @@ func TestAModelIsDescribedAndRunByItsShapes(t *testing.T) {
 	keepNoDims := onnxpb.Attribute("keepdims", 0)
 	for name, test := range map[string]struct {
 		parts           [][]byte
-		force           bool
 		unbatched       bool
 		inputs, outputs specs
 		send, want      tensors
@@ -125,13 +125,13 @@ func TestAModelIsDescribedAndRunByItsShapes(t *testing.T) {
 			inputs: specs{spec("x", f, varies, 1)}, outputs: specs{spec("y", f, varies, varies)},
 			send: tensors{fp32("x", tensor.Shape{2, 1}, 1, 2)}, want: tensors{fp32("y", tensor.Shape{2, 2}, 1, 2, 2, 4)},
 		},
-		"rows that depend on each other, by the config": {
-			parts: [][]byte{in("x", f, varies), node("Softmax", "y", "x"), out("y", f)}, force: true, unbatched: true,
+		"rows that depend on each other": {
+			parts: [][]byte{in("x", f, varies), node("Softmax", "y", "x"), out("y", f)}, unbatched: true,
 			inputs: specs{spec("x", f, varies)}, outputs: specs{spec("y", f, varies)},
 			send: tensors{fp32("x", tensor.Shape{2}, 5, 5)}, want: tensors{fp32("y", tensor.Shape{2}, 0.5, 0.5)},
 		},
-		"a model that refuses the made-up batch": {
-			parts:  [][]byte{in("x", f, varies, 1), in("i", tensor.Int64, varies, 1), onnxpb.Node("GatherElements", []string{"x", "i"}, "y", onnxpb.Attribute("axis", 1)), out("y", f)},
+		"a model that refuses ones": {
+			parts:  [][]byte{in("x", f, varies, 1), in("i", tensor.Int64, varies, 1), onnxpb.Node("GatherElements", []string{"x", "i"}, "g", onnxpb.Attribute("axis", 1)), node("Max", "y", "g", "x"), out("y", f)},
 			inputs: specs{spec("x", f, 1), spec("i", tensor.Int64, 1)}, outputs: specs{spec("y", f, 1)},
 			send: tensors{fp32("x", tensor.Shape{1, 1}, 5), of[int64](spec("i", tensor.Int64, 1, 1), 0)}, want: tensors{fp32("y", tensor.Shape{1, 1}, 5)},
 		},
@@ -143,9 +143,7 @@ func TestAModelIsDescribedAndRunByItsShapes(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			config := model(t, test.parts...)
-			config.Unbatched = test.force
-			e := open(t, config, testHost(t))
+			e := openTried(t, model(t, test.parts...), testHost(t))
 			same(t, "unbatched", e.Describe().Unbatched, test.unbatched)
 			same(t, "input specs", e.Describe().Inputs, test.inputs)
 			same(t, "output specs", e.Describe().Outputs, test.outputs)
@@ -180,8 +178,8 @@ func TestABadBatchFailsAlone(t *testing.T) {
 		"Out of range": batch("b", 7),
 		`input "s": an element holds a zero byte`: batch("b\x00c", 1),
 	} {
-		if _, _, err := e.Run(inputs); err == nil || !strings.Contains(err.Error(), want) {
-			t.Errorf("got %v, want %q", err, want)
+		if _, _, err := e.Run(inputs); !errors.Is(err, replica.ErrRefused) || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want a refusal that says %q", err, want)
 		}
 	}
 	if e.Broken().Err() != nil {
@@ -200,6 +198,17 @@ func TestFaultsAreToldFromOtherErrors(t *testing.T) {
 		"indices element out of data bounds":                                 false,
 	} {
 		same(t, text, isFault(errors.New(text)), want)
+	}
+}
+
+func TestOnlyTheInputsAreRefused(t *testing.T) {
+	for text, want := range map[string]bool{
+		"indices element out of data bounds":                       true,
+		"CUDA failure 700: an illegal memory access":               false,
+		"Failed to allocate memory for requested buffer of size 9": false,
+		"Available memory of 0 is smaller than requested bytes":    false,
+	} {
+		same(t, text, isRefusal(errors.New(text)), want)
 	}
 }
 
@@ -249,7 +258,8 @@ func digits(tb testing.TB) (pixels, logits []float32) {
 
 func TestDigitsGiveTheReferenceLogitsFromBatchesAtOnce(t *testing.T) {
 	const rows = 30
-	e := open(t, Config{Model: testenv.Data(t, "models/digits_mlp.onnx")}, testHost(t))
+	e := openTried(t, Config{Model: testenv.Data(t, "models/digits_mlp.onnx")}, testHost(t))
+	same(t, "why it is unbatched", e.Describe().WhyUnbatched, "")
 	pixels, logits := digits(t)
 	same(t, "images", len(pixels)/64, 360)
 	var wg sync.WaitGroup

@@ -23,16 +23,16 @@ func isHalf(d tensor.Datatype) bool { return d == tensor.FP16 || d == tensor.BF1
 
 func needsDetour(spec tensor.Spec) bool { return isHalf(spec.Datatype) || len(spec.Shape) == 0 }
 
-// planOutput returns the values to fetch for an output, and the nodes that they need.
-func planOutput(spec tensor.Spec) (fetches []string, nodes []byte) {
-	if !needsDetour(spec) {
-		return []string{spec.Name}, nil
+// planFetch returns the values to fetch for an output, and the nodes that they need.
+func planFetch(out output) (fetches []string, nodes []byte) {
+	if !needsDetour(out.Spec) {
+		return []string{out.source}, nil
 	}
-	source, datatype := spec.Name, spec.Datatype
-	wide, flat, shape := "caravan/wide/"+spec.Name, "caravan/flat/"+spec.Name, "caravan/shape/"+spec.Name
+	source, datatype := out.source, out.Datatype
+	wide, flat, shape := "caravan/wide/"+out.Name, "caravan/flat/"+out.Name, "caravan/shape/"+out.Name
 	if isHalf(datatype) {
 		source, datatype = wide, tensor.FP32
-		nodes = onnxpb.Node("Cast", []string{spec.Name}, wide, onnxpb.Attribute("to", onnxpb.ElementTypes[datatype]))
+		nodes = onnxpb.Node("Cast", []string{out.source}, wide, onnxpb.Attribute("to", onnxpb.ElementTypes[datatype]))
 	}
 	return []string{flat, shape}, slices.Concat(nodes,
 		onnxpb.Node("Flatten", []string{source}, flat, onnxpb.Attribute("axis", 0)),
@@ -42,7 +42,7 @@ func planOutput(spec tensor.Spec) (fetches []string, nodes []byte) {
 	)
 }
 
-// takeOutput reads the values that [planOutput] asked for from the front of fetched.
+// takeOutput reads the values that [planFetch] asked for from the front of fetched.
 func takeOutput(spec tensor.Spec, fetched []ort.Value) (t tensor.Tensor, rest []ort.Value, err error) {
 	t = tensor.Tensor{Name: spec.Name, Datatype: spec.Datatype, Shape: tensor.Shape(fetched[0].GetShape())}
 	if t.Data, err = dataOf(fetched[0]); err != nil || !needsDetour(spec) {

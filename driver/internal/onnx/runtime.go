@@ -3,9 +3,7 @@ package onnx
 import (
 	"errors"
 	"fmt"
-	"regexp"
 	"strconv"
-	"strings"
 	"sync"
 
 	ort "github.com/yalue/onnxruntime_go"
@@ -41,7 +39,11 @@ func loadLibrary(path string) error {
 	return ort.DisableTelemetry()
 }
 
-func sessionOptions(host engine.Host) (*ort.SessionOptions, error) {
+// sessionOptions loads the library first, if that has not been done.
+func (c *Config) sessionOptions(host engine.Host) (*ort.SessionOptions, error) {
+	if err := loadLibrary(host.Tools.ONNXRuntime); err != nil {
+		return nil, err
+	}
 	options, err := ort.NewSessionOptions()
 	if err != nil {
 		return nil, err
@@ -53,7 +55,7 @@ func sessionOptions(host engine.Host) (*ort.SessionOptions, error) {
 		options.AddSessionConfigEntry("session.force_spinning_stop", "1"),
 	)
 	if err == nil && len(host.GPUs.UUIDs) > 0 {
-		err = useCUDA(options, host)
+		err = c.useCUDA(options, host)
 	}
 	if err != nil {
 		destroy(options)
@@ -62,14 +64,14 @@ func sessionOptions(host engine.Host) (*ort.SessionOptions, error) {
 	return options, nil
 }
 
-func useCUDA(options *ort.SessionOptions, host engine.Host) error {
+func (c *Config) useCUDA(options *ort.SessionOptions, host engine.Host) error {
 	if n := len(host.GPUs.UUIDs); n > 1 {
 		return fmt.Errorf("the task holds %d GPUs, and the onnx engine uses one: ask for one, and raise the group's count", n)
 	}
 	cuda, err := ort.NewCUDAProviderOptions()
 	if err == nil {
 		defer destroy(cuda)
-		err = cuda.Update(cudaSettings(host.GPUs))
+		err = cuda.Update(cudaSettings(host.GPUs, c.TF32))
 	}
 	if err == nil {
 		err = options.AppendExecutionProviderCUDA(cuda)
@@ -80,9 +82,17 @@ func useCUDA(options *ort.SessionOptions, host engine.Host) error {
 	return nil
 }
 
-func cudaSettings(gpus reservation.GPUs) map[string]string {
-	// By default it times every convolution algorithm again for each new count of rows.
-	settings := map[string]string{"device_id": "0", "cudnn_conv_algo_search": "HEURISTIC"}
+func cudaSettings(gpus reservation.GPUs, tf32 bool) map[string]string {
+	settings := map[string]string{
+		"device_id": "0",
+		// By default it times every convolution algorithm again for each new count of rows.
+		"cudnn_conv_algo_search": "HEURISTIC",
+		// By default it multiplies float32 with 10 bits of mantissa.
+		"use_tf32": "0",
+	}
+	if tf32 {
+		settings["use_tf32"] = "1"
+	}
 	if gpus.ShareGiB > 0 {
 		settings["gpu_mem_limit"] = strconv.Itoa(gpus.ShareGiB<<30 - contextBytes)
 		// Doubling would reach the limit with much of the arena unused.
@@ -90,17 +100,6 @@ func cudaSettings(gpus reservation.GPUs) map[string]string {
 		settings["cudnn_conv_use_max_workspace"] = "0"
 	}
 	return settings
-}
-
-// ONNX Runtime reports the errors of CUDA and its libraries only as text.
-var cardError = regexp.MustCompile(`CUDA (failure|error)|CU(BLAS|DNN)_STATUS_(EXECUTION_FAILED|ALLOC_FAILED|NOT_INITIALIZED)`)
-
-// isCardError tells the card's errors from those of a model or its input.
-func isCardError(err error) bool { return cardError.MatchString(err.Error()) }
-
-// isFault reports whether err may have spoiled the process's CUDA context.
-func isFault(err error) bool {
-	return isCardError(err) && !strings.Contains(err.Error(), "out of memory") && !strings.Contains(err.Error(), "ALLOC_FAILED")
 }
 
 // destroy frees one of the binding's objects, which fails only when done twice.

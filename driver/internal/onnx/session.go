@@ -1,112 +1,113 @@
 package onnx
 
 import (
-	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
+	"reflect"
+	"slices"
 	"sync"
 	"time"
+	"unsafe"
 
 	ort "github.com/yalue/onnxruntime_go"
 
-	"github.com/nomad-caravan/caravan/driver/internal/onnx/onnxpb"
 	"github.com/nomad-caravan/caravan/internal/tensor"
 )
 
-// session is a loaded model. Its specs hold whole shapes, as the model declares them.
+// session is a loaded model.
 type session struct {
-	inputs, outputs []tensor.Spec
+	inputs, optional []input
+	outputs          []output
 	// fetches is how many values a run gives back.
 	fetches int
 
 	// lane lets one batch have all the threads, while the next is made ready.
 	lane sync.Mutex
-	ort  *ort.DynamicAdvancedSession
+	// all wants every input, and required none of the optional ones. They share one model.
+	all, required *ort.DynamicAdvancedSession
 }
 
-func openSession(path string, options *ort.SessionOptions) (*session, error) {
-	// The binding can list a model's tensors only by loading it once more.
-	inputs, outputs, err := ort.GetInputOutputInfoWithOptions(path, options)
-	if err != nil {
-		return nil, errors.Unwrap(err) // Its own words about a temporary session would only puzzle.
-	}
-	s := &session{}
-	if s.inputs, err = specsOf("input", inputs); err != nil {
-		return nil, err
-	}
-	if s.outputs, err = specsOf("output", outputs); err != nil {
-		return nil, err
-	}
+func (m *modelFile) load(options *ort.SessionOptions) (*session, error) {
+	return m.loadFor(m.outputs, nil, options)
+}
+
+// loadFor loads the model with more nodes appended to it, to give those outputs.
+func (m *modelFile) loadFor(outputs []output, nodes []byte, options *ort.SessionOptions) (_ *session, err error) {
 	var feeds, fetches []string
-	var detours []byte
-	for _, spec := range s.inputs {
-		if len(spec.Shape) == 0 && scalarMakers[spec.Datatype] == nil {
-			return nil, fmt.Errorf("input %q is a %v scalar: export it with the shape [1]", spec.Name, spec.Datatype)
-		}
-		feeds = append(feeds, spec.Name)
+	for _, in := range slices.Concat(m.inputs, m.optional) {
+		feeds = append(feeds, in.feed)
 	}
-	for _, spec := range s.outputs {
-		names, nodes := planOutput(spec)
-		fetches, detours = append(fetches, names...), append(detours, nodes...)
+	for _, out := range outputs {
+		names, detour := planFetch(out)
+		fetches, nodes = append(fetches, names...), append(nodes, detour...)
 	}
-	s.fetches = len(fetches)
-	if s.ort, err = load(path, detours, feeds, fetches, options); err != nil {
+	s := &session{inputs: m.inputs, optional: m.optional, outputs: outputs, fetches: len(fetches)}
+	if s.all, err = m.newSession(nodes, feeds, fetches, options); err != nil {
 		return nil, err
 	}
+	s.required = withInputs(s.all, func(i int) bool { return i < len(s.inputs) })
 	return s, nil
 }
 
-// load loads the model at path with more nodes appended to it.
-func load(path string, nodes []byte, feeds, fetches []string, options *ort.SessionOptions) (*ort.DynamicAdvancedSession, error) {
-	if len(nodes) == 0 {
-		return ort.NewDynamicAdvancedSession(path, feeds, fetches, options)
+func (m *modelFile) newSession(nodes []byte, feeds, fetches []string, options *ort.SessionOptions) (*ort.DynamicAdvancedSession, error) {
+	if len(m.nodes)+len(nodes) == 0 {
+		return ort.NewDynamicAdvancedSession(m.path, feeds, fetches, options)
 	}
-	model, err := os.ReadFile(path)
-	if err != nil {
+	if err := options.AddSessionConfigEntry("session.model_external_initializers_file_folder_path", filepath.Dir(m.path)); err != nil {
 		return nil, err
 	}
-	if err := options.AddSessionConfigEntry("session.model_external_initializers_file_folder_path", filepath.Dir(path)); err != nil {
-		return nil, err
-	}
-	return ort.NewDynamicAdvancedSessionWithONNXData(append(model, nodes...), feeds, fetches, options)
+	return ort.NewDynamicAdvancedSessionWithONNXData(m.file.Edit(m.replaced, append(nodes, m.nodes...)), feeds, fetches, options)
 }
 
-func specsOf(role string, infos []ort.InputOutputInfo) ([]tensor.Spec, error) {
-	if len(infos) == 0 {
-		return nil, fmt.Errorf("the model has no %s", role)
-	}
-	specs := make([]tensor.Spec, len(infos))
-	for i, info := range infos {
-		if info.OrtValueType != ort.ONNXTypeTensor {
-			return nil, fmt.Errorf("%s %q is an %v, and only tensors can be served (for scikit-learn, export with zipmap off)", role, info.Name, info.OrtValueType)
-		}
-		specs[i] = tensor.Spec{Name: info.Name, Shape: tensor.Shape(info.Dimensions)}
-		for datatype, number := range onnxpb.ElementTypes {
-			if number == int64(info.DataType) {
-				specs[i].Datatype = datatype
-			}
-		}
-		if !specs[i].Datatype.Valid() {
-			return nil, fmt.Errorf("%s %q holds %v, for which KServe v2 has no datatype", role, info.Name, info.DataType)
+// withInputs returns a view of a session that takes only some of its inputs. ONNX
+// Runtime is told their names at each run, but the binding fixes them when it
+// loads, and to load a model again for each choice would multiply its memory.
+func withInputs(s *ort.DynamicAdvancedSession, keep func(index int) bool) *ort.DynamicAdvancedSession {
+	view := *s
+	inner := (**ort.AdvancedSession)(privateField(&view, "s"))
+	*inner = new(**inner)
+	names := (*[]*byte)(privateField(*inner, "inputNames"))
+	var kept []*byte
+	for i, name := range *names {
+		if keep(i) {
+			kept = append(kept, name)
 		}
 	}
-	return specs, nil
+	*names = kept
+	return &view
+}
+
+func privateField(structPointer any, name string) unsafe.Pointer {
+	return reflect.ValueOf(structPointer).Elem().FieldByName(name).Addr().UnsafePointer()
+}
+
+// taking returns the view for a batch, whose inputs are in the session's order.
+func (s *session) taking(inputs []tensor.Tensor) *ort.DynamicAdvancedSession {
+	if len(inputs) == len(s.inputs) {
+		return s.required
+	}
+	return withInputs(s.all, func(i int) bool {
+		return i < len(s.inputs) || tensor.Index(inputs, s.optional[i-len(s.inputs)].Name) >= 0
+	})
 }
 
 func (s *session) run(inputs []tensor.Tensor) (outputs []tensor.Tensor, busy time.Duration, err error) {
 	feeds, fetched := make([]ort.Value, len(inputs)), make([]ort.Value, s.fetches)
 	defer destroyAll(feeds)
 	defer destroyAll(fetched)
-	for i, input := range inputs {
-		if feeds[i], err = toValue(input); err != nil {
-			return nil, 0, fmt.Errorf("input %q: %w", input.Name, err)
+	for i, t := range inputs {
+		if i < len(s.inputs) && s.inputs[i].wrapped {
+			t.Shape = tensor.Shape{1}
+		}
+		if feeds[i], err = toValue(t); err != nil {
+			return nil, 0, fmt.Errorf("input %q: %w", t.Name, err)
 		}
 	}
 
+	view := s.taking(inputs)
 	s.lane.Lock()
 	start := time.Now()
-	err = s.ort.Run(feeds, fetched)
+	err = view.Run(feeds, fetched)
 	busy = time.Since(start)
 	s.lane.Unlock()
 	if err != nil {
@@ -114,12 +115,12 @@ func (s *session) run(inputs []tensor.Tensor) (outputs []tensor.Tensor, busy tim
 	}
 
 	outputs = make([]tensor.Tensor, len(s.outputs))
-	for i, spec := range s.outputs {
-		if outputs[i], fetched, err = takeOutput(spec, fetched); err != nil {
-			return nil, busy, fmt.Errorf("output %q: %w", spec.Name, err)
+	for i, out := range s.outputs {
+		if outputs[i], fetched, err = takeOutput(out.Spec, fetched); err != nil {
+			return nil, busy, fmt.Errorf("output %q: %w", out.Name, err)
 		}
 	}
 	return outputs, busy, nil
 }
 
-func (s *session) close() { destroy(s.ort) }
+func (s *session) close() { destroy(s.all) }

@@ -22,6 +22,8 @@ type Config struct {
 	// WarmupBatches is how many full batches each lane runs before the replica is ready.
 	WarmupBatches int              `config:"warmup_batches"`
 	Batching      replica.Batching `config:"batching"`
+	// ForceBatching is the author's word that rows are independent, in place of trials.
+	ForceBatching bool `config:"force_batching"`
 	// GivenHangTimeout is nil unless the jobspec has the key.
 	GivenHangTimeout *time.Duration `config:"hang_timeout"`
 	lifecycle.Config
@@ -83,6 +85,10 @@ func (c Config) validate() error {
 		return fmt.Errorf("config: got %d engine blocks, want one: kernel, onnx or server", len(blocks))
 	case c.WarmupBatches < 0:
 		return fmt.Errorf("warmup_batches: got %d, want 0 or more", c.WarmupBatches)
+	case c.ForceBatching && c.ONNX != nil && c.ONNX.Unbatched:
+		return errors.New("force_batching: onnx.unbatched says the opposite; want one of the two")
+	case c.ForceBatching && (c.Server != nil || c.Kernel != nil && c.Kernel.Generate != nil):
+		return errors.New("force_batching: has no effect on a model that takes no tensors")
 	}
 	for _, part := range append(blocks, c.Batching, c.Config) {
 		if err := part.Validate(); err != nil {

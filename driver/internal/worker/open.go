@@ -2,6 +2,7 @@ package worker
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"os"
@@ -44,13 +45,51 @@ func (w *worker) openEngine(ctx context.Context, host engine.Host) (engine.Runni
 	if err := checkFiles(block.Files(), w.spec.Folders); err != nil {
 		return nil, nil, engine.Permanent(err)
 	}
+	digest, err := block.Digest(host)
+	if err != nil {
+		return nil, nil, err
+	}
 	w.awaitMemory(ctx)
+	e, serve, err := w.load(ctx, host, digest)
+	if err != nil {
+		return nil, nil, err
+	}
+	return identified{e, digest}, serve, w.checkUnchanged(host, digest)
+}
+
+// identified adds the digest to an engine's description.
+type identified struct {
+	engine.Running
+	digest string
+}
+
+func (i identified) Describe() replica.Loaded {
+	loaded := i.Running.Describe()
+	loaded.Digest = i.digest
+	return loaded
+}
+
+// checkUnchanged follows each reading of the model's files, so that the digest is of what was read.
+func (w *worker) checkUnchanged(host engine.Host, digest string) error {
+	if now, err := w.spec.Config.Engine().Digest(host); err != nil || now != digest {
+		return errors.New("the model's files changed while it loaded")
+	}
+	return nil
+}
+
+func (w *worker) load(ctx context.Context, host engine.Host, digest string) (_ engine.Running, serve func(replica.Description), err error) {
 	if k := w.spec.Config.Kernel; k != nil && k.Generate != nil {
 		return w.openGenerator(ctx, host)
 	}
-	e, err := block.Open(ctx, host)
+	if host.WhyUnbatched, err = w.whyUnbatched(ctx, host, digest); err != nil {
+		return nil, nil, err
+	}
+	e, err := w.spec.Config.Engine().Open(ctx, host)
 	if err != nil {
 		return nil, nil, err
+	}
+	if why := e.Describe().WhyUnbatched; why != "" {
+		w.log.Info("each request will run alone", "because", why)
 	}
 	batch := sync.OnceValues(func() ([]tensor.Tensor, error) {
 		return zeros(replica.Description{Batching: w.spec.Config.Batching, Loaded: e.Describe()})

@@ -5,7 +5,6 @@ package worker
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -159,7 +158,7 @@ func (w *worker) metered(e engine.Engine) replica.RunFunc {
 		}
 		batch := w.meter.Begin(bytes)
 		outputs, busy, err := e.Run(inputs)
-		w.meter.End(batch, tensor.TotalBytes(outputs), err == nil || errors.Is(err, replica.ErrRefused)) // A refusal is a healthy model's answer.
+		w.meter.End(batch, tensor.TotalBytes(outputs), err == nil)
 		return outputs, busy, markCrash(e, err)
 	}
 }

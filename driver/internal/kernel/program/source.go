@@ -56,6 +56,19 @@ func ReadSource(path string, signature Signature) (Source, error) {
 	return s, addFiles(s.files, sharedHeaders)
 }
 
+// Written returns what the kernel's author wrote: the main file's text, and then
+// the path and text of each header.
+func (s Source) Written() []string {
+	main := filepath.Join(sourceDir, s.name)
+	texts := []string{string(s.files[main])}
+	for _, path := range slices.Sorted(maps.Keys(s.files)) {
+		if header, ok := strings.CutPrefix(path, sourceDir+"/"); ok && path != main {
+			texts = append(texts, header, string(s.files[path]))
+		}
+	}
+	return texts
+}
+
 func (s Source) read(dir, name string) error {
 	key := filepath.Join(sourceDir, name)
 	if _, seen := s.files[key]; seen {

@@ -1,6 +1,6 @@
-// Package onnxpb writes the few parts of ONNX's file format that Caravan needs.
-// Protocol buffers merge when they are joined, so each function returns bytes
-// that can be appended to a model, whoever wrote it.
+// Package onnxpb reads and writes the few parts of ONNX's file format that Caravan
+// needs. Protocol buffers merge when they are joined, so each function that writes
+// returns bytes that can be appended to a model, whoever wrote it.
 package onnxpb
 
 import (
@@ -11,61 +11,50 @@ import (
 	"github.com/nomad-caravan/caravan/internal/tensor"
 )
 
-// ElementTypes are ONNX's numbers for the datatypes.
-var ElementTypes = map[tensor.Datatype]int64{
-	tensor.FP32: 1, tensor.Uint8: 2, tensor.Int8: 3, tensor.Uint16: 4, tensor.Int16: 5, tensor.Int32: 6, tensor.Int64: 7,
-	tensor.Bytes: 8, tensor.Bool: 9, tensor.FP16: 10, tensor.FP64: 11, tensor.Uint32: 12, tensor.Uint64: 13, tensor.BF16: 16,
-}
-
 // Model returns a model of those parts, in operator set 17.
 func Model(parts ...[]byte) []byte {
-	const irVersion, opsetImport, opsetVersion, graphName = 1, 8, 2, 2
-	return slices.Concat(Int(irVersion, 8), Message(opsetImport, Int(opsetVersion, 17)), InGraph(graphName, []byte("graph")), slices.Concat(parts...))
+	return slices.Concat(Int(modelIRVersion, 8), Message(modelOpset, Int(opsetVersion, 17)), InGraph(graphName, []byte("graph")), slices.Concat(parts...))
 }
 
 // Node returns an operator with one output.
 func Node(op string, inputs []string, output string, attributes ...[]byte) []byte {
-	const node, input, outputField, opType = 1, 1, 2, 4
 	var fields []byte
 	for _, name := range inputs {
-		fields = append(fields, Text(input, name)...)
+		fields = append(fields, Text(nodeInput, name)...)
 	}
-	return InGraph(node, fields, Text(outputField, output), Text(opType, op), slices.Concat(attributes...))
+	return InGraph(graphNode, fields, Text(nodeOutput, output), Text(nodeType, op), slices.Concat(attributes...))
 }
 
 // Attribute returns a whole number that a [Node] takes.
 func Attribute(name string, value int64) []byte {
-	const attribute, nameField, intField, typeField, typeInt = 5, 1, 3, 20, 2
-	return Message(attribute, Text(nameField, name), Int(intField, value), Int(typeField, typeInt))
+	return Message(nodeAttribute, Text(attributeName, name), Int(attributeInt, value), Int(attributeType, attributeTypeInt))
 }
 
 // Input declares an input by its whole shape. A nil shape is an unknown one.
-func Input(spec tensor.Spec) []byte { return InGraph(11, valueInfo(spec)) }
+func Input(spec tensor.Spec) []byte { return InGraph(graphInput, valueInfo(spec)) }
 
 // Output is like [Input].
-func Output(spec tensor.Spec) []byte { return InGraph(12, valueInfo(spec)) }
+func Output(spec tensor.Spec) []byte { return InGraph(graphOutput, valueInfo(spec)) }
 
 func valueInfo(spec tensor.Spec) []byte {
-	const name, typeField, tensorType, elemType, shape, dim, dimValue = 1, 2, 1, 1, 2, 1, 1
-	fields := Int(elemType, ElementTypes[spec.Datatype])
+	fields := Int(tensorTypeElement, ElementTypes[spec.Datatype])
 	if spec.Shape != nil {
 		var dims []byte
 		for _, d := range spec.Shape {
 			if d == tensor.Varies {
-				dims = append(dims, Message(dim)...)
+				dims = append(dims, Message(shapeDim)...)
 			} else {
-				dims = append(dims, Message(dim, Int(dimValue, d))...)
+				dims = append(dims, Message(shapeDim, Int(dimValue, d))...)
 			}
 		}
-		fields = append(fields, Message(shape, dims)...)
+		fields = append(fields, Message(tensorTypeShape, dims)...)
 	}
-	return slices.Concat(Text(name, spec.Name), Message(typeField, Message(tensorType, fields)))
+	return slices.Concat(Text(valueName, spec.Name), Message(valueType, Message(typeTensor, fields)))
 }
 
 // InGraph returns a field of the model's graph.
 func InGraph(field protowire.Number, fields ...[]byte) []byte {
-	const graph = 7
-	return Message(graph, Message(field, fields...))
+	return Message(modelGraph, Message(field, fields...))
 }
 
 // Message returns a field that holds other fields.

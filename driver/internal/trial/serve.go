@@ -1,0 +1,108 @@
+package trial
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"runtime/debug"
+	"syscall"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/vmihailenco/msgpack/v5"
+
+	"github.com/nomad-caravan/caravan/driver/internal/engine"
+	"github.com/nomad-caravan/caravan/driver/internal/proctree"
+	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/internal/tensor"
+)
+
+// A child is always its parent's own program, so nothing in this file has a version.
+
+// Command is the hidden command that runs [Serve].
+const Command = "trial"
+
+// The descriptors that a child starts with, after the standard three. Requests come on the first of those.
+const (
+	repliesFD = iota + 3
+	logFD
+)
+
+// childSpec comes before the first request.
+type childSpec struct {
+	Trial    Trial
+	LogLevel hclog.Level
+}
+
+// request has one of its fields set.
+type request struct {
+	Inspect, Load bool
+	Inputs        []tensor.Tensor
+}
+
+type reply struct {
+	Inspection engine.Inspection
+	Outputs    []tensor.Tensor
+
+	Error                      string
+	Permanent, Refused, Broken bool
+}
+
+// Serve is a child's whole life. It ends with its parent, even in the middle of a batch.
+func Serve(ctx context.Context) error {
+	syscall.CloseOnExec(repliesFD)
+	syscall.CloseOnExec(logFD)
+	proctree.ShowAs(Command)
+	requests := msgpack.NewDecoder(os.Stdin)
+	var spec childSpec
+	text, err := requests.DecodeBytes()
+	if err == nil {
+		err = json.Unmarshal(text, &spec)
+	}
+	if err != nil {
+		return fmt.Errorf("only a worker can start a trial: %w", err)
+	}
+	s := server{config: spec.Trial.Config.Engine(), host: spec.Trial.Host}
+	s.host.Log = hclog.New(&hclog.LoggerOptions{Name: Command, Level: spec.LogLevel, Output: os.NewFile(logFD, "log")})
+
+	pending := make(chan request, 1)
+	defer close(pending)
+	go func() {
+		replies := msgpack.NewEncoder(os.NewFile(repliesFD, "replies"))
+		for req := range pending {
+			_ = replies.Encode(s.answer(ctx, req)) // The requests end when the parent does.
+		}
+	}()
+	for {
+		var req request
+		if err := requests.Decode(&req); err != nil {
+			return err
+		}
+		pending <- req
+	}
+}
+
+type server struct {
+	config engine.Config
+	host   engine.Host
+	engine engine.Engine
+}
+
+func (s *server) answer(ctx context.Context, req request) (r reply) {
+	var err error
+	switch {
+	case req.Inspect:
+		r.Inspection, err = s.config.Inspect(s.host)
+		debug.FreeOSMemory() // A copy of the model must not add to the one that is loaded next.
+	case req.Load:
+		s.engine, err = s.config.Open(ctx, s.host)
+	default:
+		r.Outputs, _, err = s.engine.Run(req.Inputs)
+		r.Broken = s.engine.Broken().Err() != nil
+	}
+	if err != nil {
+		r.Error, r.Permanent, r.Refused = err.Error(), engine.IsPermanent(err), errors.Is(err, replica.ErrRefused)
+	}
+	return r
+}

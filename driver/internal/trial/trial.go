@@ -1,0 +1,145 @@
+// Package trial decides whether a model's requests may share batches. The model
+// is tried in a child process, so a made-up row can crash it, hang it or spoil its
+// scratch memory at no cost to the worker.
+package trial
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/nomad-caravan/caravan/driver/internal/buildcache"
+	"github.com/nomad-caravan/caravan/driver/internal/engine"
+	"github.com/nomad-caravan/caravan/driver/internal/independence"
+	"github.com/nomad-caravan/caravan/driver/internal/taskconfig"
+	"github.com/nomad-caravan/caravan/internal/tensor"
+)
+
+// noteKind changes whenever the trials do, so that an old verdict is not believed.
+const noteKind = "verdict-v1"
+
+// Trial is a model to try.
+type Trial struct {
+	// Config has an engine that runs batches of tensors. HangTimeout bounds a
+	// batch, and half of ReadyTimeout the whole trial.
+	Config taskconfig.Config
+	Host   engine.Host
+}
+
+var errOutOfTime = errors.New("its trials did not finish within half of ready_timeout")
+
+// Note is where the node keeps the verdict on a model with that digest.
+func (t Trial) Note(digest string) buildcache.Note[independence.Verdict] {
+	c, h := t.Config, t.Host
+	key := []any{digest, h.MaxRows, h.Cores, len(h.GPUs.UUIDs), h.Tools, c.ReadyTimeout, c.HangTimeout}
+	if c.Kernel != nil { // These decide how a batch is divided among threads.
+		key = append(key, c.Kernel.Backend, c.Kernel.Lanes)
+	}
+	return buildcache.NoteAt[independence.Verdict](h.CacheDir, noteKind, key...)
+}
+
+// Run fails if the model refuses to load. A verdict is not lasting if it may be
+// down to the node's memory or its card, which could be better next time.
+func (t Trial) Run(ctx context.Context) (_ independence.Verdict, lasting bool, err error) {
+	limited, cancel := context.WithTimeoutCause(ctx, t.Config.ReadyTimeout/2, errOutOfTime)
+	defer cancel()
+	r := &runner{Trial: t, ctx: limited}
+	defer r.stop()
+
+	verdict, err := r.try()
+	_, died := errors.AsType[deathError](err)
+	switch {
+	case ctx.Err() != nil:
+		return verdict, false, context.Cause(ctx)
+	case verdict.Dependent:
+		return verdict, true, nil
+	case limited.Err() != nil:
+		return independence.Verdict{WhyUnbatched: errOutOfTime.Error()}, true, nil
+	case died: // If the worker dies of loading it too, its supervisor can say more.
+		return independence.Verdict{WhyUnbatched: fmt.Sprintf("it could not be loaded for its trials (%v)", err)}, false, nil
+	}
+	return verdict, verdict.WhyUnbatched == "" || !r.starved, err
+}
+
+// runner starts another child whenever one has died.
+type runner struct {
+	Trial
+	ctx   context.Context
+	child *child
+	// loaded is about the child of the moment.
+	loaded bool
+
+	slowest time.Duration
+	// starved says that a batch may have failed for want of memory.
+	starved bool
+	// Either of these fails every batch after it.
+	loadErr, hung error
+}
+
+func (r *runner) try() (independence.Verdict, error) {
+	answer, err := r.ask(request{Inspect: true})
+	found := answer.Inspection
+	if err != nil || found.WhyUnbatched != "" {
+		return independence.Verdict{WhyUnbatched: found.WhyUnbatched}, err
+	}
+	verdict := independence.Try(independence.Model{Inputs: found.Inputs, MaxRows: r.Host.MaxRows, Proven: found.Proven, Run: r.run})
+	return verdict, r.loadErr
+}
+
+func (r *runner) run(inputs []tensor.Tensor, extreme bool) ([]tensor.Tensor, error) {
+	if err := cmp.Or(r.hung, r.load()); err != nil {
+		return nil, err
+	}
+	timeout := r.Config.HangTimeout
+	if extreme { // Such values often make a loop endless, and by now the model's pace is known.
+		timeout = min(timeout, 2*time.Second+10*r.slowest)
+	}
+	c, late, start := r.child, fmt.Errorf("a batch did not finish in %v", timeout), time.Now()
+	timer := time.AfterFunc(timeout, func() { c.kill(late) })
+	answer, err := r.ask(request{Inputs: inputs})
+	switch {
+	case !timer.Stop():
+		r.stop()
+		if !extreme {
+			r.hung = late
+		}
+	case err == nil:
+		r.slowest = max(r.slowest, time.Since(start))
+	}
+	return answer.Outputs, err
+}
+
+func (r *runner) load() error {
+	if r.loadErr == nil && r.hung == nil && !r.loaded {
+		_, r.loadErr = r.ask(request{Load: true})
+		r.loaded = r.loadErr == nil
+	}
+	return r.loadErr
+}
+
+func (r *runner) ask(req request) (_ reply, err error) {
+	if r.child == nil {
+		if r.child, err = startChild(r.ctx, r.Trial); err != nil {
+			return reply{}, fmt.Errorf("start a process for the model's trials: %w", err)
+		}
+	}
+	answer, err := r.child.ask(req)
+	if death, ok := errors.AsType[deathError](err); ok {
+		r.child, r.loaded, r.starved = nil, false, r.starved || death.killed
+		return answer, err
+	}
+	if answer.Broken {
+		r.stop()
+	}
+	r.starved = r.starved || err != nil && !answer.Refused && !answer.Broken
+	return answer, err
+}
+
+func (r *runner) stop() {
+	if r.child != nil {
+		r.child.stop()
+		r.child, r.loaded = nil, false
+	}
+}

@@ -1,0 +1,84 @@
+package driver
+
+import (
+	"testing"
+
+	"github.com/nomad-caravan/caravan/driver/internal/lifecycle"
+	"github.com/nomad-caravan/caravan/internal/replica"
+)
+
+const filesChanged = "the model's files have changed since the task loaded them"
+
+func (f *fixture) description() replica.Description {
+	f.t.Helper()
+	conn, err := replica.Dial(f.t.Context(), f.addr, nil)
+	must(f.t, err)
+	defer conn.Close()
+	m, err := conn.Receive()
+	must(f.t, err)
+	return m.(replica.Ready).Description
+}
+
+func (f *fixture) overwrite() {
+	f.write("local/puppet.cu", f.read("local/puppet.cu")+"// Another model.\n")
+}
+
+// startAgain is Nomad's restart of a task that has ended.
+func (f *fixture) startAgain() error {
+	f.newPlugin()
+	return f.tryStart(f.t.Context())
+}
+
+func TestAfterACrashATaskHasItsModelOrFails(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, nil).start()
+	first := f.description()
+	f.signal("SIGKILL")
+	f.awaitStarts(2)
+	if got := f.description(); got.Digest == "" || got.Digest != f.status().Digest || got.Digest != first.Digest || !got.LoadedAt.Equal(first.LoadedAt) {
+		t.Errorf("got %+v after %+v", got, first)
+	}
+	f.overwrite()
+	f.signal("SIGKILL")
+	wantText(t, f.wait().GetErr(), filesChanged)
+}
+
+func TestNomadsRestartAfterACrashKeepsTheModelToo(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, tree{"restart_delays": []any{}}).start()
+	f.overwrite()
+	f.signal("SIGKILL")
+	f.wait()
+	if err := f.startAgain(); err != nil {
+		wantText(t, err.Error(), filesChanged)
+	} else { // The compiler has outlasted startWindow.
+		wantText(t, f.wait().GetErr(), filesChanged)
+	}
+}
+
+func TestARestartThatWasAskedForLoadsTheNewModel(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, nil).start()
+	for name, restart := range map[string]func(){
+		"in place": func() {
+			starts := f.status().Starts
+			f.signal("SIGHUP")
+			f.awaitStarts(starts + 1)
+		},
+		"by Nomad": func() {
+			f.stop(patience, "")
+			must(t, f.startAgain())
+			f.await("the kernel to run", func(s lifecycle.Status) bool { return s.State == lifecycle.Running })
+		},
+	} {
+		before := f.description()
+		f.overwrite()
+		restart()
+		if got := f.description(); got.Digest == before.Digest || got.Replaced != before.Digest || !got.LoadedAt.After(before.LoadedAt) {
+			t.Errorf("%s: got %+v after %+v", name, got, before)
+		}
+	}
+	f.overwrite()
+	f.signal("SIGKILL")
+	wantText(t, f.wait().GetErr(), filesChanged)
+}
