@@ -51,6 +51,7 @@ func examine(ctx context.Context, agent nomadconfig.Agent, r *checkup.Report) {
 	examineCUDA(tools, r)
 	examineCompiler(ctx, tools.Compiler, dir, r)
 	c.examineSandbox(r)
+	c.examineKeys(r)
 	c.examinePaths(r)
 	c.examineLibraryPaths(r)
 }
@@ -126,8 +127,17 @@ func (c config) examineSandbox(r *checkup.Report) {
 	} else if cgroup.Version(cgroup.Mount) == 0 {
 		r.Warn(subject, "found no cgroups, so a task's memory is not limited", "mount them at "+cgroup.Mount)
 	}
-	if len(c.SchedulerKeys) == 0 {
-		r.Warn(subject, "replicas here admit anyone who can reach their ports", "add the line from `caravan key signing FILE` to the driver's config")
+}
+
+func (c config) examineKeys(r *checkup.Report) {
+	const subject, fix = "scheduler_keys", "give the schedulers a key from `caravan key signing FILE`, and run `caravan install --scheduler-key KEY` here"
+	switch {
+	case len(c.SchedulerKeys) > 0:
+		r.OK(subject, "replicas here admit only schedulers that have a signing key")
+	case c.AllowAnonymous:
+		r.Warn(subject, "replicas here admit anyone who can reach their ports", fix)
+	default:
+		r.Warn(subject, "there are none, so replicas here refuse other hosts, and admit any program on this one", fix)
 	}
 }
 

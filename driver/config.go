@@ -17,6 +17,7 @@ type config struct {
 	AllowPaths      []string `config:"allow_paths"`
 	LibraryPaths    []string `config:"library_paths"`
 	SchedulerKeys   []string `config:"scheduler_keys"`
+	AllowAnonymous  bool     `config:"allow_anonymous"`
 	AllowRoot       bool     `config:"allow_root"`
 	AllowNoLandlock bool     `config:"allow_no_landlock"`
 	BuildCacheMB    uint32   `config:"build_cache_mb" default:"1024"`

@@ -113,12 +113,18 @@ func (sh devShell) serveEcho(t *testing.T, examples string, exports []string) {
 	if _, err := postEcho(t.Context(), url, "echo", 1); err != nil {
 		t.Error(err)
 	}
+	status := exec.CommandContext(t.Context(), "./caravan", "status", "--json")
+	status.Dir, status.Env = sh.home, run.Env
+	if got := cluster.Output(t, status); !strings.Contains(got, `"checks_tokens"`) {
+		t.Errorf("the replica admits anyone: %s", got)
+	}
 }
 
 func TestDevServesAModelAndLeavesNothingBehind(t *testing.T) {
 	t.Parallel()
 	sh := newDevShell(t)
-	if err := os.WriteFile(filepath.Join(sh.home, "extra.hcl"), []byte("datacenter = \"attic\"\r\n"), 0o600); err != nil {
+	const extra = "datacenter = \"attic\"\r\nplugin \"nomad-driver-caravan\" {\r\nconfig { build_cache_mb = 512 }\r\n}\r\n"
+	if err := os.WriteFile(filepath.Join(sh.home, "extra.hcl"), []byte(extra), 0o600); err != nil {
 		t.Fatal(err)
 	}
 	parent := filepath.Join(sh.tmp, "not/yet there")

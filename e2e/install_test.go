@@ -14,7 +14,7 @@ import (
 
 // installInto is for an agent that has no config yet.
 func installInto(t *testing.T, program, dir string) *exec.Cmd {
-	return exec.CommandContext(t.Context(), program, "install", "--plugin-dir", dir, "--config", t.TempDir())
+	return exec.CommandContext(t.Context(), program, "install", "--plugin-dir", dir, "--config", t.TempDir(), "--scheduler-key", cluster.Credentials(t).SchedulerKeys)
 }
 
 // agentFolder is a client's config, and its data.
@@ -35,7 +35,11 @@ func (a agentFolder) write(t *testing.T, name, text string) {
 }
 
 func (a agentFolder) install(t *testing.T) *exec.Cmd {
-	return withNomad(t, exec.CommandContext(t.Context(), cluster.Binary(t), "install", "--config", a.config))
+	return a.installWith(t, "--scheduler-key", cluster.Credentials(t).SchedulerKeys)
+}
+
+func (a agentFolder) installWith(t *testing.T, flags ...string) *exec.Cmd {
+	return withNomad(t, exec.CommandContext(t.Context(), cluster.Binary(t), append([]string{"install", "--config", a.config}, flags...)...))
 }
 
 // withNomad puts it on a command's PATH.
@@ -55,12 +59,35 @@ func TestInstallPrintsOnlyWhatTheAgentLacks(t *testing.T) {
 	}
 	a.write(t, "caravan.hcl", own+lacking)
 	cluster.Output(t, exec.Command(testenv.Tool(t, "bin/nomad"), "config", "validate", a.config))
-	if again := cluster.Output(t, a.install(t)); again != "" {
+	if again := cluster.Output(t, a.installWith(t)); again != "" {
 		t.Errorf("the second time, got %s", again)
 	}
 	for _, plugin := range []string{cluster.DevicePlugin, cluster.DriverPlugin} {
 		if info, err := os.Stat(filepath.Join(a.plugins, plugin)); err != nil || info.Mode() != 0o755 {
 			t.Errorf("%s is not there for all to run: %v", plugin, err)
+		}
+	}
+}
+
+func TestInstallNeedsAKeyOrAnOptOut(t *testing.T) {
+	t.Parallel()
+	const before = "plugin \"nomad-device-caravan\" {}\nplugin \"nomad-driver-caravan\" {\n  config {\n    allow_root = true\n  }\n}\n"
+	files := cluster.Credentials(t)
+	key := strings.Split(files.SchedulerKeys, `"`)[1]
+	for line, flags := range map[string][]string{files.SchedulerKeys: {"--scheduler-key", key}, "allow_anonymous = true\n": {"--allow-anonymous"}} {
+		a := newAgentFolder(t)
+		a.write(t, "caravan.hcl", before)
+		path := filepath.Join(a.config, "caravan.hcl")
+		wantSaid(t, cluster.Failure(t, a.installWith(t)), "nothing was installed", "caravan key signing", "--scheduler-key", "--allow-anonymous")
+		wantSaid(t, cluster.Failure(t, a.installWith(t, "--scheduler-key", cluster.ReadFile(t, files.SigningKey))), "got a private key")
+		if _, err := os.Stat(a.plugins); err == nil || cluster.ReadFile(t, path) != before {
+			t.Error("an install that failed changed something")
+		}
+		for _, flags := range [][]string{flags, flags, nil} {
+			printed := cluster.Output(t, a.installWith(t, flags...))
+			if got, want := cluster.ReadFile(t, path), strings.Replace(before, "allow_root", line+"    allow_root", 1); got != want || printed != "" {
+				t.Errorf("with %v it printed %q, and the config is\n%s\nwant\n%s", flags, printed, got, want)
+			}
 		}
 	}
 }

@@ -43,7 +43,8 @@ func signingKeyCommand() *cobra.Command {
 		Use:   "signing FILE",
 		Short: "Make the key with which schedulers sign their tokens for replicas",
 		Long: `Write a new private key to FILE, for the schedulers' signing_key_file, and print
-the line for the driver's config on each node. If FILE exists, only print its line.`,
+its public key, for "caravan install --scheduler-key" on each node. If FILE exists,
+only print that.`,
 		Args: cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if err := createSigningKey(args[0]); err != nil && !errors.Is(err, fs.ErrExist) {

@@ -21,7 +21,7 @@ import (
 type Config struct {
 	// Nomad and Caravan are the paths of the two programs.
 	Nomad, Caravan string
-	// Dir is an empty folder from [MakeDir], which [Agent.Close] removes.
+	// Dir is a folder from [MakeDir], which [Agent.Close] removes.
 	Dir string
 	// Port serves HTTP. RPC and serf take the two after it.
 	Port int

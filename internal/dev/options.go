@@ -1,7 +1,6 @@
 package dev
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"io"
@@ -14,6 +13,7 @@ import (
 
 	"github.com/nomad-caravan/caravan/internal/agent"
 	"github.com/nomad-caravan/caravan/internal/install"
+	"github.com/nomad-caravan/caravan/internal/nomadconfig"
 )
 
 // Options are the flags of `caravan dev`, and the paths of the programs that it runs.
@@ -28,24 +28,12 @@ type Options struct {
 }
 
 // agentConfig checks all that can be checked before anything starts.
-func (o Options) agentConfig(notes io.Writer) (agent.Config, error) {
-	config := agent.Config{Caravan: o.Caravan, Nomad: o.Nomad, Port: o.NomadPort}
+func (o Options) agentConfig() (config agent.Config, err error) {
+	config = agent.Config{Caravan: o.Caravan, Nomad: o.Nomad, Port: o.NomadPort}
 	if err := o.checkPorts(config.Ports()); err != nil {
 		return config, err
 	}
-	allowed, err := folders(o.AllowPaths)
-	if err != nil {
-		return config, fmt.Errorf("--allow-path: %w", err)
-	}
-	config.Plugins = map[string]string{install.DriverPlugin: agent.AllowPaths(allowed...)}
 	if o.NomadConfig != "" {
-		text, err := os.ReadFile(o.NomadConfig)
-		if err != nil {
-			return config, fmt.Errorf("--nomad-config: %w", err)
-		}
-		if len(allowed) > 0 && bytes.Contains(text, []byte(install.DriverPlugin)) {
-			fmt.Fprintf(notes, "Note: a config block for %s in %s takes the place of --allow-path, so give it allow_paths.\n", install.DriverPlugin, o.NomadConfig)
-		}
 		config.Files = []string{o.NomadConfig}
 	}
 	if config.Nomad != "" {
@@ -53,6 +41,28 @@ func (o Options) agentConfig(notes io.Writer) (agent.Config, error) {
 	}
 	if config.Nomad, err = exec.LookPath("nomad"); err != nil {
 		return config, errors.New("there is no nomad on PATH: install Nomad, or in a clone of Caravan run `make tools` and add .tools/bin to PATH")
+	}
+	return config, nil
+}
+
+// driverConfig is that of the extra file if it has one, since Nomad does not merge a plugin's config.
+func (o Options) driverConfig(notes io.Writer) (map[string]any, error) {
+	allowed, err := folders(o.AllowPaths)
+	if err != nil {
+		return nil, fmt.Errorf("--allow-path: %w", err)
+	}
+	var extra nomadconfig.Agent
+	if o.NomadConfig != "" {
+		if extra, err = (nomadconfig.Paths{o.NomadConfig}).Read(); err != nil {
+			return nil, fmt.Errorf("--nomad-config: %w", err)
+		}
+	}
+	config := extra.Plugins[install.DriverPlugin].Settings()
+	if len(config) == 0 {
+		return map[string]any{"allow_paths": allowed}, nil
+	}
+	if len(allowed) > 0 {
+		fmt.Fprintf(notes, "Note: a config block for %s in %s takes the place of --allow-path, so give it allow_paths.\n", install.DriverPlugin, o.NomadConfig)
 	}
 	return config, nil
 }

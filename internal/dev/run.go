@@ -25,7 +25,11 @@ type Cluster struct {
 // that use gets also ends if Nomad or the scheduler stops, which is an error.
 // The end of ctx is not one.
 func Run(ctx context.Context, o Options, notes io.Writer, use func(context.Context, Cluster) error) (err error) {
-	config, err := o.agentConfig(notes)
+	config, err := o.agentConfig()
+	if err != nil {
+		return err
+	}
+	driver, err := o.driverConfig(notes)
 	if err != nil {
 		return err
 	}
@@ -34,8 +38,11 @@ func Run(ctx context.Context, o Options, notes io.Writer, use func(context.Conte
 		return err
 	}
 	defer undo()
-	config.Dir = dir
-	config.Plugins[install.DevicePlugin] = fmt.Sprintf("state_dir = %q", filepath.Join(dir, "faults"))
+	if err := writeKeys(dir, driver); err != nil {
+		return errors.Join(err, os.RemoveAll(dir))
+	}
+	config.Dir, config.Files = dir, append(config.Files, filepath.Join(dir, driverConfigFile))
+	config.Plugins = map[string]string{install.DriverPlugin: "", install.DevicePlugin: fmt.Sprintf("state_dir = %q", filepath.Join(dir, "faults"))}
 
 	fmt.Fprintln(notes, "Starting Nomad and a scheduler...")
 	nomad, err := agent.Start(ctx, config)
@@ -65,7 +72,7 @@ func (o Options) withScheduler(ctx context.Context, c Cluster, use func(context.
 	if err != nil {
 		return err
 	}
-	cmd := exec.Command(o.Caravan, "scheduler", "--listen", o.Listen)
+	cmd := exec.Command(o.Caravan, "scheduler", "--listen", o.Listen, "--config", filepath.Join(c.Dir, schedulerConfigFile))
 	cmd.Env = env
 	scheduler, err := agent.Launch("the scheduler", cmd, filepath.Join(c.Dir, "scheduler.log"))
 	if err != nil {

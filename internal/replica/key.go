@@ -21,7 +21,12 @@ func FormatSigningKey(key ed25519.PrivateKey) []byte {
 
 // FormatSchedulerKey returns the public half of a signing key, for scheduler_keys.
 func FormatSchedulerKey(key ed25519.PrivateKey) string {
-	der, _ := x509.MarshalPKIXPublicKey(key.Public()) // Likewise.
+	return FormatPublicKey(key.Public().(ed25519.PublicKey))
+}
+
+// FormatPublicKey is [FormatSchedulerKey] for one who has only that half.
+func FormatPublicKey(key ed25519.PublicKey) string {
+	der, _ := x509.MarshalPKIXPublicKey(key) // Likewise.
 	return base64.StdEncoding.EncodeToString(der)
 }
 

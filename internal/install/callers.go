@@ -1,0 +1,111 @@
+package install
+
+import (
+	"crypto/ed25519"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"syscall"
+
+	"github.com/google/renameio/v2"
+
+	"github.com/nomad-caravan/caravan/internal/nomadconfig"
+	"github.com/nomad-caravan/caravan/internal/replica"
+)
+
+// The keys of the driver's config that say whom replicas admit.
+const (
+	SchedulerKeys  = "scheduler_keys"
+	allowAnonymous = "allow_anonymous"
+)
+
+var errNoKey = errors.New(`the driver's config has no scheduler_keys, so new tasks would refuse schedulers on other hosts. In this order:
+
+  1. Once for the cluster, make a key:  caravan key signing signing.pem
+  2. Give that file to every scheduler as its signing_key_file, and restart it.
+  3. On each node, with the key that step 1 printed:  caravan install --scheduler-key KEY
+
+To let anyone who can reach a replica use it, without an API key, give --allow-anonymous instead.
+docs/install.md has the details`)
+
+// callers is what the flags say of whom replicas admit.
+type callers struct {
+	schedulerKey string
+	anonymous    bool
+}
+
+// setting is a line that the driver's config lacks. The zero value is none.
+type setting struct {
+	line string
+	// addTo returns the text of a block's file with the setting.
+	addTo func(nomadconfig.Block) ([]byte, error)
+}
+
+// lacking fails if neither the flags nor the driver's block say whom to admit.
+func (c callers) lacking(driver nomadconfig.Block) (setting, error) {
+	config := driver.Settings()
+	listed, _ := config[SchedulerKeys].([]any)
+	switch {
+	case c.schedulerKey != "":
+		return lackingKey(c.schedulerKey, listed)
+	case len(listed) > 0 || fmt.Sprint(config[allowAnonymous]) == "true":
+		return setting{}, nil
+	case c.anonymous:
+		return setting{allowAnonymous + " = true", func(b nomadconfig.Block) ([]byte, error) { return b.WithSetting(allowAnonymous, "true") }}, nil
+	}
+	return setting{}, errNoKey
+}
+
+// keysLine is all that `caravan key signing` prints.
+var keysLine = regexp.MustCompile(`^\s*` + SchedulerKeys + `\s*=\s*\["([^"]*)"\]\s*$`)
+
+func lackingKey(text string, listed []any) (setting, error) {
+	if line := keysLine.FindStringSubmatch(text); line != nil {
+		text = line[1]
+	}
+	key, err := replica.ParseSchedulerKey(text)
+	if err != nil {
+		return setting{}, fmt.Errorf("--scheduler-key: %w", err)
+	}
+	if slices.ContainsFunc(listed, func(other any) bool { return isKey(other, key) }) {
+		return setting{}, nil
+	}
+	text = replica.FormatPublicKey(key)
+	return setting{SchedulerKeys + " = [" + strconv.Quote(text) + "]", func(b nomadconfig.Block) ([]byte, error) { return b.WithElement(SchedulerKeys, text) }}, nil
+}
+
+func isKey(listed any, key ed25519.PublicKey) bool {
+	other, err := replica.ParseSchedulerKey(fmt.Sprint(listed))
+	return err == nil && key.Equal(other)
+}
+
+// stage returns the block's file with the setting, ready to take the old one's place.
+// A second block would not do, since Nomad would then drop all that the first one says.
+func (s setting) stage(driver nomadconfig.Block) (*renameio.PendingFile, error) {
+	text, err := s.addTo(driver)
+	if err != nil {
+		return nil, err
+	}
+	path, err := filepath.EvalSymlinks(driver.File)
+	if err != nil {
+		return nil, err
+	}
+	info, err := os.Stat(path)
+	if err != nil {
+		return nil, err
+	}
+	pending, err := renameio.NewPendingFile(path, renameio.WithTempDir(filepath.Dir(path)), renameio.WithExistingPermissions())
+	if err != nil {
+		return nil, err
+	}
+	owner := info.Sys().(*syscall.Stat_t)
+	_, err = pending.Write(text)
+	if err := errors.Join(err, pending.Chown(int(owner.Uid), int(owner.Gid))); err != nil {
+		return nil, errors.Join(err, pending.Cleanup())
+	}
+	return pending, nil
+}
