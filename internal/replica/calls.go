@@ -1,8 +1,11 @@
 package replica
 
 import (
+	"context"
 	"errors"
+	"net"
 	"net/http"
+	"time"
 )
 
 // The routes that an OpenAI server's replica passes on. The server's others,
@@ -32,9 +35,9 @@ const MaxSlots = 1 << 16
 //	End                 ->
 //	                    <-   Grant
 //
-// The replica does not pair calls with frames, so a call need not wait for its
-// Begin to arrive. It refuses a call with 503 while it starts and once it has
-// drained. If the server fails a call, the replica hangs up: a reply that ends
+// A call need not wait for its Begin to arrive. The replica refuses one with 503
+// while it starts and once it has drained. If the server fails a call, or its
+// scheduler is cut off for not answering, the replica hangs up: a reply that ends
 // cleanly is all that the server said.
 type Begin struct{}
 
@@ -62,16 +65,45 @@ func (s *Server) routeCalls(mux *http.ServeMux) {
 	}
 }
 
+// headerConnection has the [Hello.Name] of the connection whose slot a call uses.
+const headerConnection = "Caravan-Connection"
+
+// MarkCall says in a call's header that it uses one of this connection's slots.
+func (c *Conn) MarkCall(header http.Header) { header.Set(headerConnection, c.name) }
+
+// caller pairs calls with a connection: by its name, or by its host if it gave none.
+type caller struct{ name, host string }
+
+func newCaller(name, addr string) caller {
+	if name != "" {
+		return caller{name: name}
+	}
+	host, _, _ := net.SplitHostPort(addr) // It is a TCP peer's.
+	return caller{host: host}
+}
+
+// call is one that is being passed on to the server.
+type call struct {
+	caller  caller
+	cancel  context.CancelFunc
+	control *http.ResponseController
+}
+
 func (s *Server) pass(w http.ResponseWriter, r *http.Request) {
+	ctx, cancel := context.WithCancel(r.Context())
+	defer cancel()
+	c := &call{caller: newCaller(r.Header.Get(headerConnection), r.RemoteAddr), cancel: cancel, control: http.NewResponseController(w)}
+	r.Header.Del(headerConnection)
+
 	s.mu.Lock()
 	ready, drained, calls := s.description != nil, s.drainedLocked(), s.calls
 	counted := ready && !drained && calls != nil && r.Method == http.MethodPost
 	if counted {
-		s.inFlight++
+		s.inFlight[c] = struct{}{}
 	}
 	s.mu.Unlock()
 	if counted {
-		defer s.endCall()
+		defer s.endCall(c)
 	}
 	switch {
 	case drained:
@@ -81,15 +113,33 @@ func (s *Server) pass(w http.ResponseWriter, r *http.Request) {
 	case calls == nil:
 		http.NotFound(w, r)
 	default:
-		calls.ServeHTTP(w, r)
+		calls.ServeHTTP(w, r.WithContext(ctx))
 	}
 }
 
-func (s *Server) endCall() {
+func (s *Server) endCall(c *call) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.inFlight--
+	delete(s.inFlight, c)
 	s.noteDrainedLocked()
+}
+
+// abortCallsLocked ends p's calls, even those that wait for it to send or to read, so that
+// its slots are free in the server too. It spares any that might be another scheduler's.
+func (s *Server) abortCallsLocked(p *peer) {
+	for other := range s.peers {
+		if other != p && other.caller == p.caller {
+			return
+		}
+	}
+	for c := range s.inFlight {
+		if c.caller == p.caller {
+			c.cancel()
+			// They fail only if the connection is closed already.
+			_ = c.control.SetReadDeadline(time.Now())
+			_ = c.control.SetWriteDeadline(time.Now())
+		}
+	}
 }
 
 // handleSlotLocked takes Begin and End.

@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"bytes"
 	"context"
+	"crypto/rand"
 	"crypto/tls"
 	"fmt"
 	"io"
@@ -50,6 +51,8 @@ type Conn struct {
 	records *bufio.Writer
 	// raw is nil with TLS.
 	raw *rawtcp.Stream
+	// name is that of the [Hello].
+	name string
 
 	mu      sync.Mutex
 	outbox  frames
@@ -121,7 +124,8 @@ func (c *Conn) greet(ctx context.Context, stream net.Conn, addr string, pass *Pa
 		return fmt.Errorf("%s answered %s", FramesPath, resp.Status)
 	}
 
-	c.Send(Hello{Version: Version})
+	c.name = rand.Text()
+	c.Send(Hello{Version: Version, Name: c.name})
 	welcome, err := expect[Welcome](c)
 	switch {
 	case err != nil:

@@ -13,6 +13,11 @@ type account struct {
 	mail     []Message
 }
 
+func (a *account) recall() {
+	a.recalled++
+	a.mail = append(a.mail, Recall{})
+}
+
 // lender decides who holds a replica's credits. It does no I/O: what it has to
 // say, it leaves in each account's mail.
 //
@@ -86,12 +91,11 @@ func (l *lender) settle(last *account) {
 
 	unmet := len(l.waiting)
 	for _, a := range l.accounts {
-		unmet -= a.recalled
+		unmet -= min(a.recalled, a.held) // A probe brings no credit back.
 	}
 	for _, a := range l.accounts {
 		for ; unmet > 0 && a.held > a.recalled; unmet-- {
-			a.recalled++
-			a.mail = append(a.mail, Recall{})
+			a.recall()
 		}
 	}
 }

@@ -50,6 +50,8 @@ type Message interface{ kind() kind }
 // Hello opens the handshake.
 type Hello struct {
 	Version int `json:"version"`
+	// Name is random, and marks the calls that use this connection's slots. The first release sent none.
+	Name string `json:"name,omitempty"`
 }
 
 // Welcome closes the handshake, with the version to speak or with a refusal.
@@ -77,6 +79,8 @@ type Want struct{}
 // Recall asks for one credit back. Each must get a Return. A scheduler with a
 // batch due spends its credits first, or two busy ones could pass a credit to
 // and fro for ever.
+//
+// A replica also sends it to learn whether a scheduler that holds slots or lanes is still running.
 type Recall struct{}
 
 // Return answers a Recall, with one credit or with none.

@@ -15,10 +15,6 @@ import (
 	"github.com/nomad-caravan/caravan/internal/tensor"
 )
 
-// A scheduler that leaves a Recall or Draining unanswered for this long is cut
-// off, so that a paused one cannot keep the replica from the rest.
-const answerTimeout = 5 * time.Second
-
 // RunFunc runs one batch whose inputs fit the description. It is called from as
 // many goroutines as there are credits. The inputs' data is reused after it returns,
 // so an output that shares it must share its Buffer too.
@@ -38,13 +34,14 @@ type Server struct {
 
 	log           hclog.Logger
 	answerTimeout time.Duration
+	probeInterval time.Duration
 	drained       chan struct{}
 
 	mu          sync.Mutex
 	description *Description
 	run         RunFunc
 	calls       http.Handler
-	inFlight    int // calls
+	inFlight    map[*call]struct{}
 	generator   Generator
 	draining    bool
 	crashed     bool
@@ -59,14 +56,19 @@ type peer struct {
 	tenant  tenant
 	prompts int // being tokenized
 	conn    *Conn
+	caller  caller
 	batches sync.WaitGroup
 	overdue *time.Timer // not nil while it owes an answer
+	probe   *time.Timer // not nil while a probe is due
 }
 
 // NewServer returns a server that is not ready.
 func NewServer(log hclog.Logger) *Server {
 	mux := http.NewServeMux()
-	s := &Server{Handler: mux, log: log, answerTimeout: answerTimeout, drained: make(chan struct{}), peers: map[*peer]struct{}{}}
+	s := &Server{
+		Handler: mux, log: log, answerTimeout: answerTimeout, probeInterval: probeInterval,
+		drained: make(chan struct{}), peers: map[*peer]struct{}{}, inFlight: map[*call]struct{}{},
+	}
 	mux.HandleFunc("GET "+ReadyPath, s.tellReady)
 	mux.HandleFunc("GET "+FramesPath, s.upgrade)
 	s.routeCalls(mux)
@@ -111,7 +113,7 @@ func (s *Server) Wait(ctx context.Context) error {
 	}
 }
 
-func (s *Server) drainedLocked() bool { return s.draining && len(s.peers) == 0 && s.inFlight == 0 }
+func (s *Server) drainedLocked() bool { return s.draining && len(s.peers) == 0 && len(s.inFlight) == 0 }
 
 func (s *Server) noteDrainedLocked() {
 	if s.drainedLocked() {
@@ -139,17 +141,7 @@ func (s *Server) update(change func()) {
 			clear(p.mail)
 			p.mail = p.mail[:0]
 		}
-		s.setOwing(p, p.recalled > 0 || (s.draining || p.tenant.owes == Firm) && p.running == 0)
-	}
-}
-
-func (s *Server) setOwing(p *peer, owing bool) {
-	switch {
-	case owing && p.overdue == nil:
-		p.overdue = time.AfterFunc(s.answerTimeout, func() { _ = p.conn.fail(fmt.Errorf("no answer in %v", s.answerTimeout)) })
-	case !owing && p.overdue != nil:
-		p.overdue.Stop()
-		p.overdue = nil
+		s.watchLocked(p)
 	}
 }
 
@@ -180,7 +172,7 @@ func (s *Server) upgrade(w http.ResponseWriter, r *http.Request) {
 		p := &peer{conn: newConn(socket, buffered.Reader)}
 		p.tenant.account = &p.account
 		defer p.conn.Close()
-		if err = s.admit(p); err == nil {
+		if err = s.admit(p, r.RemoteAddr); err == nil {
 			err = s.serve(p)
 		}
 	}
@@ -189,7 +181,7 @@ func (s *Server) upgrade(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-func (s *Server) admit(p *peer) error {
+func (s *Server) admit(p *peer, addr string) error {
 	timeout := time.AfterFunc(handshakeTimeout, func() { _ = p.conn.fail(fmt.Errorf("no handshake in %v", handshakeTimeout)) })
 	defer timeout.Stop()
 	hello, err := expect[Hello](p.conn)
@@ -206,7 +198,7 @@ func (s *Server) admit(p *peer) error {
 		if err != nil {
 			return
 		}
-		s.peers[p] = struct{}{}
+		s.peers[p], p.caller = struct{}{}, newCaller(hello.Name, addr)
 		p.mail = append(p.mail, Welcome{Version: min(hello.Version, Version)})
 		if s.description != nil {
 			s.announceLocked(p)
@@ -245,6 +237,10 @@ func (s *Server) handleLocked(p *peer, m Message) error {
 	if s.description == nil {
 		return fmt.Errorf("sent %T before the replica was ready", m)
 	}
+	if m, ok := m.(Return); ok {
+		s.setOwing(p, false)
+		return s.lender.takeBack(&p.account, int(m.Credits))
+	}
 	if s.generator != nil {
 		return s.handleGenerationLocked(p, m)
 	}
@@ -252,9 +248,6 @@ func (s *Server) handleLocked(p *peer, m Message) error {
 	case Want:
 		s.lender.want(&p.account)
 		return nil
-	case Return:
-		s.setOwing(p, false)
-		return s.lender.takeBack(&p.account, int(m.Credits))
 	case Begin, End:
 		return s.handleSlotLocked(p, m)
 	case Batch:

@@ -1,10 +1,7 @@
 package replica
 
 import (
-	"bufio"
-	"bytes"
 	"fmt"
-	"net"
 	"net/http"
 	"net/http/httptest"
 	"strings"
@@ -32,6 +29,7 @@ func echo(inputs []tensor.Tensor) ([]tensor.Tensor, time.Duration, error) { retu
 func listen(t *testing.T) (*Server, string) {
 	t.Helper()
 	s := NewServer(hclog.NewNullLogger())
+	s.probeInterval = time.Hour // A probe would come between the messages that a test expects.
 	web := httptest.NewServer(s)
 	t.Cleanup(web.Close)
 	return s, web.Listener.Addr().String()
@@ -149,19 +147,5 @@ func TestASchedulerThatIgnoresARecallIsCutOff(t *testing.T) {
 
 func TestAFrameThatArrivesWithTheUpgradeIsNotLost(t *testing.T) {
 	_, addr := listen(t)
-	socket, err := net.Dial("tcp", addr)
-	if err != nil {
-		t.Fatal(err)
-	}
-	c := newConn(socket, bufio.NewReader(socket))
-	defer c.Close()
-	var hello frames
-	if err := hello.add(Hello{Version: Version}); err != nil {
-		t.Fatal(err)
-	}
-	fmt.Fprintf(socket, "GET %s HTTP/1.1\r\nHost: replica\r\nConnection: Upgrade\r\nUpgrade: %s\r\n\r\n%s", FramesPath, upgradeToken, bytes.Join(hello.parts, nil))
-	if _, err := http.ReadResponse(c.reader, nil); err != nil { //nolint:bodyclose // Its body is the socket.
-		t.Fatal(err)
-	}
-	receive(t, c, Welcome{Version: Version})
+	dialUnnamed(t, addr)
 }

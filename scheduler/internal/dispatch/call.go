@@ -44,6 +44,21 @@ type Server struct {
 	link  *link
 }
 
+// callTransport carries one try of a call.
+type callTransport struct {
+	base http.RoundTripper
+	// conn has lent the slot. It is nil for a server that joined by tags.
+	conn *replica.Conn
+}
+
+func (t callTransport) RoundTrip(req *http.Request) (*http.Response, error) {
+	if t.conn != nil {
+		req = req.Clone(req.Context())
+		t.conn.MarkCall(req.Header)
+	}
+	return t.base.RoundTrip(req)
+}
+
 // Call queues a request for a server, and runs try whenever it is given a slot. The
 // context of a try ends if the request does. The caller must then pass the request's
 // record to [Model.Finish].
@@ -55,7 +70,7 @@ func (m *Model) Call(ctx context.Context, req *model.Request, try func(context.C
 	req.Call.Begin = func(r *model.Replica) {
 		l := m.links[r]
 		l.called.Store(true)
-		slots <- Server{Name: r.ID(), URL: l.url, Transport: l.transport, Model: m.key.name, link: l}
+		slots <- Server{Name: r.ID(), URL: l.url, Transport: callTransport{base: l.transport, conn: l.conn}, Model: m.key.name, link: l}
 	}
 	if err := m.submit(req, (*model.Model).SubmitCall); err != nil {
 		return err
