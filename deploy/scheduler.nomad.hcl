@@ -18,6 +18,12 @@ variable "port" {
   default     = 8700
 }
 
+variable "node_pool" {
+  description = "The pool whose clients get a scheduler. Nomad's pool \"all\" has every client."
+  type        = string
+  default     = "all"
+}
+
 variable "tls" {
   description = "Serve TLS. Without it, clients' keys cross the network in the clear."
   type        = bool
@@ -48,8 +54,20 @@ variable "driver" {
   default     = "exec"
 }
 
+variable "user" {
+  description = "A user that no other task runs as. The default is daemon under exec, and otherwise the driver's own."
+  type        = string
+  default     = ""
+}
+
+locals {
+  # Nomad has no dynamic users for exec, which would make it nobody, like other tasks.
+  user = var.user == "" && var.driver == "exec" ? "daemon" : var.user
+}
+
 job "caravan" {
-  type = "system"
+  type      = "system"
+  node_pool = var.node_pool
 
   update {
     max_parallel = 1
@@ -77,6 +95,7 @@ job "caravan" {
 
     task "scheduler" {
       driver       = var.driver
+      user         = local.user
       kill_timeout = "30s" # Covers the scheduler's drain_timeout.
 
       meta {
@@ -114,6 +133,8 @@ job "caravan" {
             cert_file = "{{ env "NOMAD_SECRETS_DIR" }}/tls_cert"
             key_file  = "{{ env "NOMAD_SECRETS_DIR" }}/tls_key"
           }
+          {{ else }}
+          allow_plaintext = true
           {{ end }}
           {{ base64Decode "${base64encode(var.config)}" }}
         EOT

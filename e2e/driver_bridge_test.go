@@ -1,11 +1,14 @@
 package e2e
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -15,10 +18,23 @@ import (
 
 const inOwnNetwork = "CARAVAN_TEST_OWN_NETWORK"
 
-// The test runs itself again in a network and a mount namespace of its own, so
-// that the bridge, its rules and CNI's files go away with it.
-func TestDriverJoinsABridgeNetwork(t *testing.T) {
-	t.Parallel()
+// ownNetwork gives the node an address that groups in bridge mode can reach, and a
+// link to one other host. It leads nowhere else.
+const ownNetwork = `set -e
+ip link set lo up
+mount -t tmpfs tmpfs /run
+mount -t tmpfs tmpfs /var/lib
+ip netns add other
+ip link add node type veth peer name peer netns other
+ip address add 192.0.2.1/24 dev node
+ip link set node up
+ip -n other address add 192.0.2.2/24 dev peer
+ip -n other link set peer up
+exec "$@"`
+
+// withBridge runs the test again in a network and a mount namespace of its own, so
+// that the bridge, its rules and CNI's files go away with it. There it calls test.
+func withBridge(t *testing.T, opts cluster.Options, test func(*cluster.Cluster)) {
 	testenv.Root(t, "to make a bridge")
 	cni := slices.DeleteFunc([]string{"/usr/lib/cni", "/opt/cni/bin"}, func(dir string) bool {
 		_, err := exec.LookPath(filepath.Join(dir, "bridge"))
@@ -29,8 +45,7 @@ func TestDriverJoinsABridgeNetwork(t *testing.T) {
 		testenv.Lacks(t, "needs Debian's containernetworking-plugins, iptables and iproute2")
 	}
 	if os.Getenv(inOwnNetwork) == "" {
-		const prepare = `ip link set lo up && mount -t tmpfs tmpfs /run && mount -t tmpfs tmpfs /var/lib && exec "$@"`
-		cmd := exec.CommandContext(t.Context(), "sh", "-c", prepare, "sh", os.Args[0], "-test.run=^"+t.Name()+"$", "-test.v")
+		cmd := exec.CommandContext(t.Context(), "sh", "-c", ownNetwork, "sh", os.Args[0], "-test.run=^"+t.Name()+"$", "-test.v")
 		cmd.Env = append(os.Environ(), inOwnNetwork+"=1", cluster.BinaryVariable+"="+cluster.Binary(t))
 		cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNET | syscall.CLONE_NEWNS}
 		out, _ := cmd.CombinedOutput()
@@ -46,13 +61,42 @@ func TestDriverJoinsABridgeNetwork(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	c := cluster.Start(t, cluster.Options{NoDevice: true, AgentHCL: fmt.Sprintf("client {\n  cni_path = %q\n}", plugins)})
-	s := c.StartScheduler(t)
-	_, alloc := puppetJob{name: "bridged", network: `
+	opts.NoDevice, opts.AgentHCL = true, fmt.Sprintf("client {\n  cni_path = %q\n  network_interface = \"node\"\n}", plugins)
+	test(cluster.Start(t, opts))
+}
+
+const bridged = `
 mode = "bridge"
-port "infer" { to = 9000 }`}.serve(t, c, s)
-	if _, err := postEcho(t.Context(), s.URL, "bridged", 1); err != nil {
-		t.Error(err)
-	}
-	wantSaid(t, inTask(t, c, alloc, "cat /proc/net/dev /proc/net/tcp*"), "eth0", fmt.Sprintf(":%04X", 9000))
+port "infer" { to = 9000 }`
+
+func TestDriverJoinsABridgeNetwork(t *testing.T) {
+	t.Parallel()
+	withBridge(t, cluster.Options{}, func(c *cluster.Cluster) {
+		s := c.StartScheduler(t)
+		_, alloc := puppetJob{name: "bridged", network: bridged}.serve(t, c, s)
+		if _, err := postEcho(t.Context(), s.URL, "bridged", 1); err != nil {
+			t.Error(err)
+		}
+		wantSaid(t, inTask(t, c, alloc, "cat /proc/net/dev /proc/net/tcp*"), "eth0", fmt.Sprintf(":%04X", 9000))
+	})
+}
+
+func TestTheSidecarServesOnlyItsApplication(t *testing.T) {
+	t.Parallel()
+	withBridge(t, cluster.Options{RawExec: true}, func(c *cluster.Cluster) {
+		c.RunExample(t, "echo")
+		c.GrantJob(t, "sidecar", cluster.Policy(t, "nomad-route"))
+		cluster.Output(t, c.Nomad(t, "var", "put", "nomad/jobs/sidecar/app/scheduler", "signing_key=@"+cluster.Credentials(t).SigningKey))
+		alloc := c.RunExample(t, "sidecar", "driver=raw_exec", "caravan="+cluster.Binary(t)).WaitAllocs(t, "running", 1)[0]
+		cluster.Wait(t, "the application has its answer", func() error {
+			if logs := c.Logs(alloc, "app", "stdout"); !strings.Contains(strings.ReplaceAll(logs, " ", ""), "14,15,16") {
+				return errors.New(logs + c.Logs(alloc, "app", "stderr"))
+			}
+			return nil
+		})
+		addr := regexp.MustCompile(`listening: addr=(\S+)`).FindStringSubmatch(c.Logs(alloc, "scheduler", "stderr"))
+		if err := cluster.GetOK("http://" + addr[1] + "/v2/health/live"); !errors.Is(err, syscall.ECONNREFUSED) {
+			t.Errorf("a call from the node got %v", err)
+		}
+	})
 }

@@ -28,15 +28,14 @@ func TestScheduler(t *testing.T) {
 	c := cluster.Start(t, cluster.Options{NoDevice: true, Consul: true, RawExec: true})
 	s := c.StartScheduler(t)
 	for name, test := range map[string]func(*testing.T, *cluster.Cluster, *cluster.Scheduler){
-		"only the guilty request in a batch fails":   onlyTheGuiltyRequestFails,
-		"a kill and a rolling update fail nothing":   aKillAndARollFailNothing,
-		"a model in Consul is in its own namespace":  aModelInConsulIsInItsNamespace,
-		"the doctor gives the fix for each failure":  theDoctorGivesTheFixForEachFailure,
-		"the shell completes models":                 theShellCompletesModels,
-		"Nomad takes the manual's policies":          nomadTakesTheManualsPolicies,
-		"a missing permission is named":              aMissingPermissionIsNamed,
-		"a replica admits only its schedulers":       aReplicaAdmitsOnlyItsSchedulers,
-		"the sidecar example serves its application": theSidecarServesItsApplication,
+		"only the guilty request in a batch fails":  onlyTheGuiltyRequestFails,
+		"a kill and a rolling update fail nothing":  aKillAndARollFailNothing,
+		"a model in Consul is in its own namespace": aModelInConsulIsInItsNamespace,
+		"the doctor gives the fix for each failure": theDoctorGivesTheFixForEachFailure,
+		"the shell completes models":                theShellCompletesModels,
+		"Nomad takes the manual's policies":         nomadTakesTheManualsPolicies,
+		"a missing permission is named":             aMissingPermissionIsNamed,
+		"a replica admits only its schedulers":      aReplicaAdmitsOnlyItsSchedulers,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -105,19 +104,6 @@ func aKillAndARollFailNothing(t *testing.T, c *cluster.Cluster, s *cluster.Sched
 	}
 	load.awaitMore(t)
 	load.stop(t)
-}
-
-func theSidecarServesItsApplication(t *testing.T, c *cluster.Cluster, _ *cluster.Scheduler) {
-	c.RunExample(t, "echo")
-	c.GrantJob(t, "sidecar", cluster.Policy(t, "nomad-route"))
-	cluster.Output(t, c.Nomad(t, "var", "put", "nomad/jobs/sidecar/app/scheduler", "signing_key=@"+cluster.Credentials(t).SigningKey))
-	alloc := c.RunExample(t, "sidecar", "driver=raw_exec", "caravan="+cluster.Binary(t)).WaitAllocs(t, "running", 1)[0]
-	cluster.Wait(t, "the application has its answer", func() error {
-		if logs := c.Logs(alloc, "app", "stdout"); !strings.Contains(strings.ReplaceAll(logs, " ", ""), "14,15,16") {
-			return errors.New(logs + c.Logs(alloc, "app", "stderr"))
-		}
-		return nil
-	})
 }
 
 func TestTheSchedulerServesWhileNomadIsAway(t *testing.T) {

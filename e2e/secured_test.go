@@ -6,6 +6,7 @@ import (
 	"io"
 	"net/http"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -37,8 +38,11 @@ func TestTheSystemServiceWorksByItsOwnIdentity(t *testing.T) {
 		cluster.Output(t, c.Nomad(t, "acl", "policy", "apply", "-namespace", "default", "-job", "caravan",
 			"caravan-"+policy, testenv.Path(t, "deploy", "policies", "nomad-"+policy+".hcl")))
 	}
-	port := c.FreePort(t)
-	c.RunJob(t, cluster.ReadFile(t, testenv.Path(t, "deploy", "scheduler.nomad.hcl")),
+	port, user := c.FreePort(t), ""
+	if os.Geteuid() == 0 {
+		user = "daemon" // As under exec, which this cluster lacks.
+	}
+	c.RunJob(t, cluster.ReadFile(t, testenv.Path(t, "deploy", "scheduler.nomad.hcl")), "user="+user,
 		"driver=raw_exec", "caravan="+cluster.Binary(t), "bind=127.0.0.1", fmt.Sprint("port=", port), "consul=https://"+c.ConsulAddr)
 	s := c.SchedulerAt(port)
 
@@ -77,6 +81,13 @@ func TestTheSystemServiceWorksByItsOwnIdentity(t *testing.T) {
 	}
 	job.Stop(t)
 	waitReplicas(t, c, "managed", 0)
+}
+
+func TestTheSystemServiceRunsInEveryPoolAndNotAsNobody(t *testing.T) {
+	t.Parallel()
+	cmd := exec.CommandContext(t.Context(), testenv.Tool(t, "bin/nomad"), "job", "run", "-output", testenv.Path(t, "deploy", "scheduler.nomad.hcl"))
+	cmd.Env = agent.Environ()
+	wantSaid(t, cluster.Output(t, cmd), `"NodePool": "all"`, `"User": "daemon"`)
 }
 
 func aModelInConsulIsInItsNamespace(t *testing.T, c *cluster.Cluster, s *cluster.Scheduler) {

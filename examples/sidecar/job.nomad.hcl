@@ -12,10 +12,10 @@ variable "driver" {
 
 job "sidecar" {
   group "app" {
-    # The port is only reserved. The scheduler listens on loopback, so no other
-    # machine can reach it.
+    # The scheduler has no API keys. This gives the group a loopback of its own, so
+    # that no other task on the node can reach it.
     network {
-      port "caravan" {}
+      mode = "bridge"
     }
 
     task "scheduler" {
@@ -37,7 +37,7 @@ job "sidecar" {
         NOMAD_ADDR = "unix://${NOMAD_SECRETS_DIR}/api.sock"
       }
 
-      # Where replicas check tokens, this task's own Variable holds the signing key.
+      # This task's own Variable holds the signing key.
       template {
         destination = "secrets/signing_key"
         change_mode = "noop"
@@ -51,7 +51,7 @@ job "sidecar" {
       template {
         destination = "local/scheduler.hcl"
         data        = <<-EOT
-          listen = "127.0.0.1:{{ env "NOMAD_PORT_caravan" }}"
+          listen = "127.0.0.1:8700"
           {{ if nomadVarExists "nomad/jobs/sidecar/app/scheduler" }}
           signing_key_file = "{{ env "NOMAD_SECRETS_DIR" }}/signing_key"
           {{ end }}
@@ -74,7 +74,7 @@ job "sidecar" {
       driver = var.driver
 
       env {
-        CARAVAN_ADDR = "http://127.0.0.1:${NOMAD_PORT_caravan}"
+        CARAVAN_ADDR = "http://127.0.0.1:8700"
         CARAVAN      = var.caravan
       }
 
