@@ -70,7 +70,7 @@ func (l *link) doubt() {
 
 func (l *link) check(ctx context.Context) error {
 	status, _, err := l.get(ctx, replica.ModelsPath)
-	if err == nil && status >= http.StatusInternalServerError {
+	if err == nil && (status < http.StatusOK || status >= http.StatusMultipleChoices) {
 		return fmt.Errorf("GET %s: %d %s", replica.ModelsPath, status, http.StatusText(status))
 	}
 	return err
