@@ -83,7 +83,8 @@ func loadConfig(path string, custom ...pipeline.Definition) (config, error) {
 	var pipelines hcl.Blocks
 	body, err := decodeFile(path, keys{
 		"listen": &c.Listen, "namespace": &c.Namespace, "log_level": &c.LogLevel, "drain_timeout": &c.DrainTimeout,
-		"keys_file": secretPath{&c.KeysFile}, "allow_anonymous": &c.AllowAnonymous,
+		"keys_file": secretPath{&c.KeysFile}, "allow_anonymous": &c.AllowAnonymous, "anonymous_admin": &c.AnonymousAdmin,
+		"allow_plaintext": &c.AllowPlaintext, "share_caches": &c.ShareCaches, "pass_headers": &c.PassHeaders,
 		"tls":              keys{"cert_file": secretPath{&c.TLS.CertFile}, "key_file": secretPath{&c.TLS.KeyFile}},
 		"signing_key_file": secretPath{&c.SigningKeyFile}, "encrypt_frames": &c.EncryptFrames,
 		"queue": keys{

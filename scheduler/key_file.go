@@ -33,39 +33,40 @@ func parseKeys(text []byte, path, namespace string) (access.Keys, error) {
 	}
 	all, lines := access.Keys{}, map[string]int{}
 	for _, block := range blocks {
-		hash, key, err := decodeKey(block, namespace)
+		key, err := decodeKey(block, namespace)
 		if err != nil {
 			return nil, err
 		}
 		if line, taken := lines[key.Name]; taken {
 			return nil, fmt.Errorf("%v: key %q: line %d has a key of that name", block.DefRange, key.Name, line)
 		}
-		if other := all[hash]; other != nil {
+		if other := all[key.Hash]; other != nil {
 			return nil, fmt.Errorf("%v: key %q: key %q has the same sha256", block.DefRange, key.Name, other.Name)
 		}
-		all[hash], lines[key.Name] = key, block.DefRange.Start.Line
+		all[key.Hash], lines[key.Name] = key, block.DefRange.Start.Line
 	}
 	return all, nil
 }
 
-func decodeKey(block *hcl.Block, namespace string) (hash access.Hash, key *access.Key, err error) {
+func decodeKey(block *hcl.Block, namespace string) (key *access.Key, err error) {
 	key = &access.Key{Name: block.Labels[0]}
 	var models []string
-	err = keys{"sha256": &hash, "models": &models, "max_priority": &key.MaxPriority, "metrics": &key.Metrics, "admin": &key.Admin}.decode(block.Body)
+	err = keys{"sha256": &key.Hash, "models": &models, "max_priority": &key.MaxPriority, "metrics": &key.Metrics, "admin": &key.Admin}.decode(block.Body)
 	if err != nil {
-		return hash, nil, err
+		return nil, err
 	}
 	given, _ := block.Body.JustAttributes() // It has been decoded.
 	if key.Models, err = access.ParsePatterns(models, namespace); err != nil {
-		return hash, nil, fmt.Errorf("%v: models: %w", given["models"].Expr.Range(), err)
+		return nil, fmt.Errorf("%v: models: %w", given["models"].Expr.Range(), err)
 	}
-	if err = checkKey(key, given["models"] != nil || given["max_priority"] != nil); hash == (access.Hash{}) {
+	err = checkKey(key, given["models"] != nil || given["max_priority"] != nil)
+	if key.Hash == (access.Hash{}) {
 		err = errors.New("got no sha256")
 	}
 	if err != nil {
-		return hash, nil, fmt.Errorf("%v: key %q: %w", block.DefRange, key.Name, err)
+		return nil, fmt.Errorf("%v: key %q: %w", block.DefRange, key.Name, err)
 	}
-	return hash, key, nil
+	return key, nil
 }
 
 // checkKey refuses a key that would not do what it seems to.

@@ -82,7 +82,7 @@ func TestANewKeyIsOneThatASchedulerTakes(t *testing.T) {
 	secret := newKey(t, path, awkward, "--model", "m,n@*", "--max-priority", "high", "--metrics")
 	before, _ := os.ReadFile(path)
 	all, err := parseKeys(before, path, "default")
-	if got, want := fmt.Sprint(all[access.HashOf(secret)], err), "&{"+awkward+" [m n@*] high true false} <nil>"; got != want {
+	if got, want := fmt.Sprint(all[access.HashOf(secret)], err), "&{"+awkward+" "+access.HashOf(secret).String()+" [m n@*] high true false false} <nil>"; got != want {
 		t.Errorf("got %s, want %s", got, want)
 	}
 

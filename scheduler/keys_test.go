@@ -4,10 +4,13 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"maps"
 	"net"
 	"net/http"
 	"os"
 	"path/filepath"
+	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -33,7 +36,7 @@ type keyed struct {
 	log     *transcript
 }
 
-func startKeyed(t *testing.T) *keyed {
+func startKeyed(t *testing.T, config ...string) *keyed {
 	k := &keyed{servers: newChatServers(t), path: filepath.Join(t.TempDir(), "keys.hcl")}
 	k.admin.key = newKey(t, k.path, "ops", "--admin")
 	k.app.key = newKey(t, k.path, "app", "--model", "m,e*", "--max-priority", "high")
@@ -43,7 +46,7 @@ func startKeyed(t *testing.T) *keyed {
 	k.servers.join(t, 1)
 	n.list("echo", startWorker(t, echoing(tensor.Int32, 8), echo))
 	n.list("hidden", startWorker(t, parrot.Describe(8), nil))
-	r, log := startCommand(t, n.block()+fmt.Sprintf("keys_file = %q", k.path))
+	r, log := startCommand(t, n.block()+fmt.Sprintf("keys_file = %q\n", k.path)+strings.Join(config, "\n"))
 	for _, h := range []*holder{&k.stranger, &k.admin, &k.app, &k.lowly, &k.scraper} {
 		h.rig, h.tb = r, t
 	}
@@ -180,12 +183,70 @@ func TestAKeyNeverReachesAServer(t *testing.T) {
 	k := startKeyed(t)
 	open := startScheduler(t, k.servers.nomad)
 	for _, h := range []holder{k.app, {open, t, k.app.key}} {
-		done := make(chan reply)
-		go func() { done <- h.call(chatPath, chatBody("hi"), "Api-Key", h.key, "X-Api-Key", h.key) }()
-		u := k.servers.next(t)
+		u := k.servers.send(h, chatBody("hi"), "Api-Key", h.key, "X-Api-Key", h.key)
 		wantNone(t, "the server's header", fmt.Sprint(u.Header), h.key)
-		u.answer(200, "{}")
-		(<-done).want(t, 200)
+	}
+}
+
+// send returns a chat as the server got it.
+func (s *chatServers) send(h holder, body string, headers ...string) *upstream {
+	h.tb.Helper()
+	done := make(chan reply)
+	go func() { done <- h.call(chatPath, body, headers...) }()
+	u := s.next(h.tb)
+	u.answer(200, "{}")
+	(<-done).want(h.tb, 200)
+	return u
+}
+
+func TestAServerGetsOnlyKnownHeaders(t *testing.T) {
+	k := startKeyed(t, `pass_headers = ["x-tenant", "authorization"]`)
+	got := k.servers.send(k.app, chatBody("hi"), "X-Vllm-Priority", "-9", "Cookie", "c", "X-Tenant", "t", "Accept", "*/*").Header
+	if names := strings.Join(slices.Sorted(maps.Keys(got)), " "); names != "Accept Content-Length Content-Type User-Agent X-Request-Id X-Tenant" {
+		t.Errorf("the server got %s", names)
+	}
+}
+
+func TestEachKeyHasItsOwnPartOfAServersCaches(t *testing.T) {
+	k := startKeyed(t)
+	second, _ := startCommand(t, k.servers.nomad.block()+fmt.Sprintf("keys_file = %q", k.path))
+	const body = `{"model":"m","messages":[{"content":[{"uuid":"photo"}]}]}`
+	sent := k.servers.send(k.app, body).body
+	wantText(t, sent, `"cache_salt":"`)
+	wantNone(t, "the body", sent, "photo")
+	if again := k.servers.send(holder{second, t, k.app.key}, body).body; again != sent {
+		t.Errorf("two schedulers sent %s and %s for one key", sent, again)
+	}
+	// Not even by repeating what the server was sent.
+	for _, copied := range []string{body, sent} {
+		wantNone(t, "another key's body", k.servers.send(k.admin, copied).body, regexp.MustCompile(`[0-9a-f]{32}`).FindAllString(sent, -1)...)
+	}
+	for _, param := range []string{"id_slot", "kv_transfer_params", "ec_transfer_params"} {
+		k.app.call(chatPath, `{"`+param+`":0,`+body[1:], api.HeaderTimeout, "5s").wantOpenAIError(t, 403, param, "share_caches")
+	}
+
+	sharing := startKeyed(t, "share_caches = true")
+	if got := sharing.servers.send(sharing.app, body).body; got != body {
+		t.Errorf("with share_caches the server got %s", got)
+	}
+}
+
+func TestEachKeysConversationsStayWithTheirServers(t *testing.T) {
+	k := startKeyed(t)
+	k.servers.join(t, 1)
+	eventually(t, "both servers are ready", func() bool {
+		return strings.Count(k.admin.call("/api/v1/status?model=m", "").body, `"state":"ready"`) == 2
+	})
+	homes := map[holder]string{}
+	for turn, h := range []holder{k.app, k.admin, k.admin, k.app, k.app, k.admin} {
+		server := k.servers.send(h, chatBody(strings.Repeat("a", 4000+100*turn))).server
+		if home, ok := homes[h]; ok && home != server {
+			t.Errorf("turn %d has moved", turn)
+		}
+		homes[h] = server
+	}
+	if homes[k.app] == homes[k.admin] {
+		t.Error("one key's prompt drew another's to its server")
 	}
 }
 
@@ -203,4 +264,19 @@ func TestKeysReloadAndAMistakeKeepsTheOldOnes(t *testing.T) {
 	writeFile(t, k.path, "")
 	k.admin.await("/v2", 401)
 	k.stranger.call(inferEcho, rows(1)).want(t, 401)
+}
+
+func TestAJoinedServerIsReadyOnlyIfItAnswersWith2xx(t *testing.T) {
+	n := startNomad(t)
+	statuses := []int{http.StatusFound, http.StatusUnauthorized, http.StatusNotFound}
+	for _, status := range statuses {
+		n.join(t, fmt.Sprint(status), http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(status) }), "caravan.slots=1")
+	}
+	r := startScheduler(t, n)
+	for _, status := range statuses {
+		eventually(t, fmt.Sprint("the status shows ", status), func() bool {
+			return strings.Contains(r.get(t, "/api/v1/status").body, fmt.Sprint("GET /v1/models: ", status))
+		})
+	}
+	wantNone(t, "the status", r.get(t, "/api/v1/status").body, `"state":"ready"`)
 }

@@ -9,6 +9,8 @@ import (
 	"net"
 	"os"
 	"os/signal"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -16,6 +18,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
+	"golang.org/x/net/http/httpguts"
 
 	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/scheduler/internal/access"
@@ -27,7 +30,12 @@ import (
 type security struct {
 	KeysFile       string `json:"keys_file"`
 	AllowAnonymous bool   `json:"allow_anonymous"`
-	TLS            struct {
+	AnonymousAdmin bool   `json:"anonymous_admin"`
+	AllowPlaintext bool   `json:"allow_plaintext"`
+	ShareCaches    bool   `json:"share_caches"`
+	// PassHeaders is a pointer so that configs can be compared.
+	PassHeaders *[]string `json:"pass_headers,omitempty"`
+	TLS         struct {
 		CertFile string `json:"cert_file"`
 		KeyFile  string `json:"key_file"`
 	} `json:"tls"`
@@ -37,10 +45,21 @@ func (s security) validate() error {
 	switch {
 	case s.KeysFile != "" && s.AllowAnonymous:
 		return errors.New("allow_anonymous: got both this and keys_file, want one: with keys, every caller needs one")
+	case s.AnonymousAdmin && !s.AllowAnonymous:
+		return errors.New("anonymous_admin: got this without allow_anonymous, want both or neither")
+	case slices.ContainsFunc(s.passHeaders(), func(name string) bool { return !httpguts.ValidHeaderFieldName(name) || strings.Contains(name, "*") }):
+		return errors.New(`pass_headers: want the whole name of one header in each string, such as ["X-Tenant"]`)
 	case (s.TLS.CertFile == "") != (s.TLS.KeyFile == ""):
 		return errors.New("tls: want both cert_file and key_file")
 	}
 	return nil
+}
+
+func (s security) passHeaders() []string {
+	if s.PassHeaders == nil {
+		return nil
+	}
+	return *s.PassHeaders
 }
 
 // secretPath is a file's path. It refuses what belongs in such a file, which the
@@ -65,11 +84,18 @@ which prints the key, for CARAVAN_TOKEN`
 // listenAddr returns where to listen, unless that would leave the scheduler open by accident.
 func (c config) listenAddr() (*net.TCPAddr, error) {
 	addr, err := net.ResolveTCPAddr("tcp", string(c.Listen))
-	if err != nil || addr.IP.IsLoopback() || c.KeysFile != "" || c.AllowAnonymous {
+	switch {
+	case err != nil || addr.IP.IsLoopback() || c.AllowAnonymous:
 		return addr, err
+	case c.KeysFile != "" && (c.TLS.CertFile != "" || c.AllowPlaintext):
+		return addr, nil
+	case c.KeysFile != "":
+		return nil, fmt.Errorf("will not listen on %s with keys and no TLS, since anyone on the way could read the keys; "+
+			"add a tls block with cert_file and key_file to the config.\n"+
+			"If a proxy, a mesh or the network itself encrypts, put allow_plaintext = true there instead", c.Listen)
 	}
 	return nil, fmt.Errorf("will not listen on %s with no keys, since anyone who reached it could call every model and steer every request; "+
-		howToAddAKey+". Then put keys_file = \"keys.hcl\" in the file that --config names.\n"+
+		howToAddAKey+". Then put keys_file = \"keys.hcl\" and a tls block in the file that --config names.\n"+
 		"To serve without keys, put allow_anonymous = true there instead", c.Listen, "keys.hcl")
 }
 
@@ -139,11 +165,15 @@ func (cr *credentials) certificateFiles(metrics prometheus.Registerer) reload.Fi
 func withoutBOM(text []byte) []byte { return bytes.TrimPrefix(text, []byte("\uFEFF")) }
 
 func (cr *credentials) guard() gateway.Guard {
-	if cr.KeysFile != "" {
-		return gateway.Guard{Keys: &cr.keys}
-	}
 	// A page that has rebound its name gets no further than the certificate.
-	return gateway.Guard{AnyHost: cr.AllowAnonymous || cr.TLS.CertFile != ""}
+	g := gateway.Guard{AnyHost: cr.AllowAnonymous || cr.TLS.CertFile != "", PassHeaders: cr.passHeaders(), ShareCaches: cr.ShareCaches}
+	if cr.KeysFile != "" {
+		g.Keys = &cr.keys
+	}
+	if cr.AllowAnonymous && !cr.AnonymousAdmin {
+		g.Anonymous = access.Anonymous()
+	}
+	return g
 }
 
 // secure adds TLS, if there is a certificate.
@@ -161,8 +191,10 @@ func (cr *credentials) secure(listener net.Listener) net.Listener {
 func (s security) warn(addr net.Addr, log hclog.Logger) {
 	switch tcp, ok := addr.(*net.TCPAddr); {
 	case !ok || tcp.IP.IsLoopback():
-	case s.KeysFile == "":
+	case s.AnonymousAdmin:
 		log.Warn("anyone who can reach this address can call every model, and steer every request")
+	case s.KeysFile == "":
+		log.Warn("anyone who can reach this address can call every model")
 	case s.TLS.CertFile == "":
 		log.Warn("keys and requests cross the network unencrypted; add a tls block")
 	}

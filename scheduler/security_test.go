@@ -23,13 +23,47 @@ import (
 )
 
 func TestOnlyKeysOrLeaveLetASchedulerOffLoopback(t *testing.T) {
+	plain, encrypted := security{KeysFile: "keys.hcl"}, security{KeysFile: "keys.hcl"}
+	encrypted.TLS.CertFile = "cert.pem"
 	for listen, loopback := range map[address]bool{":8700": false, "0.0.0.0:8700": false, "[::]:8700": false, "192.0.2.1:8700": false, "127.0.0.2:8700": true, "[::1]:8700": true} {
-		for _, s := range []security{{}, {KeysFile: "keys.hcl"}, {AllowAnonymous: true}} {
+		for _, s := range []security{{}, plain, encrypted, {KeysFile: "keys.hcl", AllowPlaintext: true}, {AllowPlaintext: true}, {AllowAnonymous: true}} {
 			_, err := config{Listen: listen, security: s}.listenAddr()
-			if !loopback && s == (security{}) {
+			switch {
+			case !loopback && s.KeysFile == "" && !s.AllowAnonymous:
 				wantText(t, fmt.Sprint(err), "caravan key new", "keys_file", "allow_anonymous = true")
-			} else if err != nil {
+			case !loopback && s == plain:
+				wantText(t, fmt.Sprint(err), "a tls block", "allow_plaintext = true")
+			case err != nil:
 				t.Errorf("%s with %+v: %v", listen, s, err)
+			}
+		}
+	}
+}
+
+func TestAnonymousCallersAreAdminsOnlyByLeave(t *testing.T) {
+	n := startNomad(t)
+	n.serve(t, echoing(tensor.Int32, 8), echo)
+	for _, admin := range []bool{false, true} {
+		r, _ := startCommand(t, n.block()+fmt.Sprint("allow_anonymous = true\nanonymous_admin = ", admin))
+		h := holder{r, t, ""}
+		h.await("/v2/models/m/ready", 200)
+		h.call("/v2/models/m/infer", rows(1), api.HeaderRequestID, "CANARY", api.HeaderPriority, "critical").wantRows(t, 1)
+		h.call("/v2/models/elk", "").want(t, 404, "the models are [m]")
+		shown := h.call("/api/v1/models/m/wake", "{}").want(t, 200).body
+		for _, path := range []string{"/ui/", "/metrics", "/api/v1/status", "/api/v1/overview", "/api/v1/models/m/decisions"} {
+			shown += h.call(path, "").want(t, 200).body
+		}
+		if strings.Contains(shown, "CANARY") != admin {
+			t.Errorf("with anonymous_admin = %t, the request is shown: %t", admin, !admin)
+		}
+		for path, body := range map[string]string{
+			"config": "", "requests?ended=true": "", "requests/CANARY": "", "models/../requests": "", "requests/models%2Fm%2Fwake": "",
+			"requests/CANARY/cancel": "{}", "requests/CANARY/preempt": "{}", "requests/CANARY/resume": "{}", "requests/CANARY/priority": "{}",
+		} {
+			if got := h.call("/api/v1/"+path, body); !admin {
+				got.want(t, 403, "anonymous_admin = true")
+			} else if got.status == 403 {
+				t.Errorf("%s: an admin got %s", path, got.body)
 			}
 		}
 	}
@@ -42,6 +76,8 @@ func TestASchedulerDoesNotStartHalfSecured(t *testing.T) {
 	writeCertificate(t, other)
 	for text, want := range map[string]string{
 		"keys_file = \"k\"\nallow_anonymous = true":                                    "got both",
+		"anonymous_admin = true":                                                       "without allow_anonymous",
+		`pass_headers = ["X-A, X-B"]`:                                                  "pass_headers: want the whole name",
 		`tls { cert_file = "c" }`:                                                      "want both cert_file and key_file",
 		fmt.Sprintf("keys_file = %q", filepath.Join(dir, "absent")):                    "no such file",
 		fmt.Sprintf("keys_file = %q", writeFile(t, filepath.Join(dir, "empty"), "\n")): "caravan key new",

@@ -43,14 +43,24 @@ func (h *Hash) UnmarshalText(text []byte) error {
 
 // Key is what one secret allows. The zero value allows nothing.
 type Key struct {
-	Name   string
+	Name string
+	// Hash is that of its secret.
+	Hash   Hash
 	Models []Pattern
 	// MaxPriority is the highest that its requests may have.
 	MaxPriority batch.Priority
 	// Metrics allows /metrics, which names every model.
 	Metrics bool
+	// Status allows what the control routes say of models and cards, and to wake a model.
+	Status bool
 	// Admin allows everything.
 	Admin bool
+}
+
+// Anonymous is for every caller of a scheduler that has no keys and is open to a network.
+// It allows all but to see or steer the requests of others, and to read the config.
+func Anonymous() *Key {
+	return &Key{Name: "anonymous", Models: []Pattern{{"*@*", "*", "*"}}, MaxPriority: batch.Critical, Metrics: true, Status: true}
 }
 
 // Keys is never changed once it is in use. The time that a search takes tells of
@@ -69,6 +79,9 @@ func (k *Key) MayCall(namespace, name string) bool {
 	}
 	return false
 }
+
+// MaySeeStatus reports whether the key allows what [Key.Status] does.
+func (k *Key) MaySeeStatus() bool { return k.Admin || k.Status }
 
 // Ceiling is the highest priority that the key allows.
 func (k *Key) Ceiling() batch.Priority {

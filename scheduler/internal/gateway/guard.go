@@ -1,10 +1,12 @@
 package gateway
 
 import (
+	"cmp"
 	"context"
 	"net/http"
 	"net/netip"
 	"net/url"
+	"regexp"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -24,6 +26,12 @@ type Guard struct {
 	Keys *atomic.Pointer[access.Keys]
 	// AnyHost lets a gateway that has no keys be called by any name.
 	AnyHost bool
+	// Anonymous, unless nil, is what every caller of such a gateway may do. Otherwise they are admins.
+	Anonymous *access.Key
+	// PassHeaders are those that a client may send to a server, besides the known ones.
+	PassHeaders []string
+	// ShareCaches lets the holders of different keys share a server's caches.
+	ShareCaches bool
 }
 
 // guard judges a request by its headers, before any of its body is read.
@@ -52,6 +60,7 @@ const (
 	needNothing need = iota
 	needMetrics
 	needKey
+	needStatus
 	needAdmin
 )
 
@@ -66,10 +75,16 @@ func needOf(path string) need {
 	case "", "ui": // The page's files hold no data. It asks for a key, and gets that from /api.
 		return needNothing
 	case "api":
+		if statusRoutes.MatchString(path) {
+			return needStatus
+		}
 		return needAdmin
 	}
 	return needKey
 }
+
+// statusRoutes are the control routes that steer nothing, and list no requests.
+var statusRoutes = regexp.MustCompile(`^/api/v1/(status|overview|gpus|models/.+/(rolls|decisions|wake))$`)
 
 var (
 	anyone = &access.Key{Admin: true}
@@ -105,8 +120,11 @@ func (g *guard) admit(r *http.Request) (*access.Key, error) {
 		return nil, api.Errorf(api.Forbidden, "a web page of another origin may not send this request")
 	case g.Keys != nil:
 		return g.checkKey(r, need)
+	case g.Anonymous != nil && need == needAdmin:
+		return nil, api.Errorf(api.Forbidden,
+			"a caller with no key may not list or steer requests, or read the config; give the scheduler a keys_file, or anonymous_admin = true")
 	case g.AnyHost || isLoopback(r.Host):
-		return anyone, nil
+		return cmp.Or(g.Anonymous, anyone), nil
 	}
 	// A page can have its own name resolve to 127.0.0.1, and is then of the same origin.
 	return nil, api.Errorf(api.Forbidden,
@@ -139,7 +157,7 @@ func (g *guard) checkKey(r *http.Request, need need) (*access.Key, error) {
 		return nil, api.Errorf(api.Unauthorized, `got no API key, want the header "Authorization: Bearer KEY"`)
 	case key == nil:
 		return nil, api.Errorf(api.Unauthorized, "the API key is not one of this scheduler's")
-	case need == needAdmin && !key.Admin:
+	case need == needAdmin && !key.Admin, need == needStatus && !key.MaySeeStatus():
 		return nil, api.Errorf(api.Forbidden, "key %q may not use the control routes, which need admin = true", key.Name)
 	case need == needMetrics && !key.Admin && !key.Metrics:
 		return nil, api.Errorf(api.Forbidden, "key %q may not read the metrics, which need metrics = true", key.Name)

@@ -3,7 +3,6 @@ package gateway
 import (
 	"context"
 	"net/http"
-	"slices"
 
 	"github.com/nomad-caravan/caravan/scheduler/batch"
 	"github.com/nomad-caravan/caravan/scheduler/internal/access"
@@ -20,15 +19,15 @@ func (g *gateway) permitted(ctx context.Context, written string) (*dispatch.Mode
 		return nil, api.Errorf(api.Forbidden, "key %q may not call model %.100q; its models are %v", key.Name, written, key.Models)
 	}
 	m, err := g.Dispatcher.Model(written)
-	if api.OutcomeOf(err) == api.NotFound && !key.Admin {
+	if api.OutcomeOf(err) == api.NotFound && !key.MaySeeStatus() {
 		return nil, api.Errorf(api.NotFound, "unknown model %.100q", written)
 	}
 	return m, discreet(ctx, err)
 }
 
-// discreet keeps for admins why discovery has not answered, which names hosts of the cluster.
+// discreet keeps for those who may see the status why discovery has not answered, which names hosts of the cluster.
 func discreet(ctx context.Context, notReady error) error {
-	if notReady == nil || keyOf(ctx).Admin {
+	if notReady == nil || keyOf(ctx).MaySeeStatus() {
 		return notReady
 	}
 	return api.Errorf(api.Unavailable, "no models are known yet; `caravan status` says why")
@@ -48,16 +47,6 @@ func checkServerPriority(key *access.Key, in openai.Request) error {
 		return api.Errorf(api.Forbidden, `key %q may not give a server its own "priority"; use the header %s`, key.Name, api.HeaderPriority)
 	}
 	return nil
-}
-
-// dropKeys keeps Caravan's keys from a server, in each header where clients put one.
-// A scheduler that has no keys passes on those that are not Caravan's.
-func (g *gateway) dropKeys(header http.Header) {
-	for _, name := range []string{"Authorization", "Api-Key", "X-Api-Key"} {
-		if g.Guard.Keys != nil || slices.ContainsFunc(header[name], access.SecretPattern.MatchString) {
-			delete(header, name)
-		}
-	}
 }
 
 // setRefusal adds what HTTP wants in a reply to a caller who is not allowed.

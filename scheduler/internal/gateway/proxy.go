@@ -41,14 +41,12 @@ type relay struct {
 // proxy passes a call on to a server. A reply that is not a stream is sent once its
 // slot is free, so it can be tried again until its last byte, and waits for no client.
 func (g *gateway) proxy(ctx context.Context, c *openAICall) error {
-	header := c.r.Header.Clone()
-	dropHopHeaders(header)
-	g.dropKeys(header)
-	header.Del("Content-Encoding") // The body has been inflated,
-	header.Del("Accept-Encoding")  // and the reply must be read.
-	header.Set("Content-Type", "application/json")
+	if err := g.scopeCaches(keyOf(ctx), &c.in); err != nil {
+		return err
+	}
+	header := g.headerForServer(c.r.Header)
 	header.Set(api.HeaderRequestID, c.request.ID)
-	c.request.Call = &model.Call{Prompt: prefix.NewPrompt(c.in.Tools, c.in.Prompt)}
+	c.request.Call = &model.Call{Prompt: prefix.NewPrompt(c.in.Salt, c.in.Tools, c.in.Prompt)}
 
 	r := &relay{openAICall: c, header: header, stall: g.StallTimeout}
 	err := c.model.Call(ctx, &c.request, r.try)
@@ -66,10 +64,12 @@ func (r *relay) try(ctx context.Context, server dispatch.Server) model.CallResul
 	r.progress()
 	r.trace.Pass(r.header)
 	r.w.Header().Set(api.HeaderReplica, server.Name)
-	req, err := http.NewRequestWithContext(ctx, http.MethodPost, server.URL+r.r.URL.RequestURI(), bytes.NewReader(r.in.BodyFor(server.Model)))
+	body, length := r.in.BodyFor(server.Model)
+	req, err := http.NewRequestWithContext(ctx, http.MethodPost, server.URL+r.r.URL.RequestURI(), body)
 	if err != nil {
 		return model.CallResult{Err: malformed(err)}
 	}
+	req.ContentLength = length
 	// llama-server closes a stream's connection unannounced, which would lose the next call.
 	req.Header, req.Close = r.header, r.in.Stream
 	resp, err := server.Transport.RoundTrip(req)

@@ -48,7 +48,11 @@ func (g *gateway) overview(r *http.Request) (any, error) {
 	if err != nil {
 		return nil, api.Errorf(api.Invalid, "after: got %.40q, want the unix_ms of a point", r.FormValue("after"))
 	}
-	return api.Overview{Status: g.Dispatcher.Status(), Time: time.Now(), Trends: g.Dispatcher.Trends(after), Routing: g.Monitor.Recent()}, nil
+	overview := api.Overview{Status: g.Dispatcher.Status(), Time: time.Now(), Trends: g.Dispatcher.Trends(after)}
+	if keyOf(r.Context()).Admin { // Each decision names its request.
+		overview.Routing = g.Monitor.Recent()
+	}
+	return overview, nil
 }
 
 func (g *gateway) gpus(*http.Request) (any, error) {

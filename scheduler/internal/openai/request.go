@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"slices"
 	"sync"
 
@@ -35,6 +36,10 @@ type Request struct {
 	Stream bool
 	// HasPriority is for a "priority" other than the servers' default of 0.
 	HasPriority bool
+	// CacheParam names a parameter, if there is one, that picks among a server's cached prompts.
+	CacheParam string
+	// Salt is the JSON of the "cache_salt" that [Request.Scope] gave it.
+	Salt []byte
 	// Prompt is the JSON of "prompt", or of a chat's "messages". Each is nil if it is absent.
 	Prompt, Tools []byte
 	// Mistake, unless nil, is a [*ParamError] for a parameter that no model should be sent, or woken for.
@@ -42,6 +47,13 @@ type Request struct {
 
 	modelFrom, modelTo int // in Body
 	n                  jsontext.Value
+	edits              []edit
+}
+
+// edit puts a text in the place of Body[from:to].
+type edit struct {
+	from, to int
+	text     []byte
 }
 
 // ParseRequest reads a body without copying it. An error is a [*ParamError] if one field is to blame.
@@ -59,6 +71,9 @@ func ParseRequest(route Route, body []byte) (Request, error) {
 			r.n = value
 		case string(name) == "priority" && string(value) != "0" && value[0] != 'n':
 			r.HasPriority = true
+		case string(name) == "id_slot" && string(value) != "-1" && value[0] != 'n', // llama-server's
+			(string(name) == "kv_transfer_params" || string(name) == "ec_transfer_params") && value[0] != 'n': // vLLM's
+			r.CacheParam = string(name)
 		case route == Completions && string(name) == "prompt", route == Chat && string(name) == "messages":
 			r.Prompt = value
 		case route == Chat && string(name) == "tools":
@@ -80,13 +95,23 @@ func ParseRequest(route Route, body []byte) (Request, error) {
 	return r, nil
 }
 
-// BodyFor returns the body, with that name for the model.
-func (r *Request) BodyFor(model string) []byte {
-	if model == r.Model {
-		return r.Body
+// BodyFor returns the body and its length, with that name for the model. It copies none of it.
+func (r *Request) BodyFor(model string) (io.Reader, int64) {
+	edits := slices.Clone(r.edits)
+	if model != r.Model {
+		quoted, _ := jsontext.AppendQuote(nil, model) // It mends invalid UTF-8.
+		edits = append(edits, edit{r.modelFrom, r.modelTo, quoted})
 	}
-	quoted, _ := jsontext.AppendQuote(nil, model) // It mends invalid UTF-8.
-	return slices.Concat(r.Body[:r.modelFrom], quoted, r.Body[r.modelTo:])
+	slices.SortFunc(edits, func(a, b edit) int { return cmp.Compare(a.from, b.from) })
+	var parts net.Buffers
+	at, length := 0, len(r.Body)
+	for _, e := range edits {
+		parts = append(parts, r.Body[at:e.from], e.text)
+		at = e.to
+		length += len(e.text) - (e.to - e.from)
+	}
+	parts = append(parts, r.Body[at:])
+	return &parts, int64(length)
 }
 
 // eachMember shows visit each name in a JSON object, and where its value lies. Like

@@ -9,13 +9,15 @@ const shownCandidates = 20;
 
 export function decisions() {
   const { models, routing } = state.overview;
+  // The scheduler shows routing, which names requests, only to admins.
+  const [about, done] = routing ? ["Placement, and a sample of routing", "requests are routed and replicas are placed"] : ["Placement", "replicas are placed"];
   // One that is being read stays, even after the scheduler has let it go.
   const unfolded = [...state.open.values()].filter((value) => value.kind).map((d) => ({ ...d, lasting: false }));
-  const all = [...new Map([...unfolded, ...models.flatMap(placements), ...routing.map(routed)].map((d) => [d.key, d])).values()];
+  const all = [...new Map([...unfolded, ...models.flatMap(placements), ...(routing ?? []).map(routed)].map((d) => [d.key, d])).values()];
   const shown = all.filter((d) => matches(d.model, d.text)).sort((a, b) => b.time - a.time);
   let content = h("div.panel.decisions", few("decisions", shown, shownDecisions, entry));
-  if (shown.length === 0) content = empty(all.length > 0 ? "No decision matches the filter." : "No decisions yet. They appear as requests are routed and replicas are placed.");
-  return section("decisions", "Decisions", "Placement, and a sample of routing", content);
+  if (shown.length === 0) content = empty(all.length > 0 ? "No decision matches the filter." : `No decisions yet. They appear as ${done}.`);
+  return section("decisions", "Decisions", about, content);
 }
 
 function entry(d) {
