@@ -34,6 +34,8 @@ type puppetJob struct {
 	model string
 	// source replaces the puppet's.
 	source string
+	// watched leaves an early crash to Nomad, as the default does. Other tests want it restarted in place, however slow the machine.
+	watched bool
 }
 
 // readyCheck is for a service whose deployments must wait until it serves.
@@ -74,6 +76,9 @@ func (p puppetJob) run(tb testing.TB, c *cluster.Cluster) *cluster.Job {
 	tags := `"caravan"`
 	if p.model != "" {
 		tags += fmt.Sprintf(`, "caravan.model=%s"`, p.model)
+	}
+	if !p.watched {
+		p.config += "\nmin_healthy_time = \"0s\""
 	}
 	return c.RunJob(tb, fmt.Sprintf(`
 job %[1]q {

@@ -28,7 +28,23 @@ type Description struct {
 	LoadedAt time.Time `json:"loaded_at,omitzero"`
 	// Replaced is the digest that the task had before a restart that was asked for gave it this one.
 	Replaced string `json:"replaced,omitempty"`
+	History
 	Loaded
+}
+
+// RecordKey, in a job's meta, marks a replica that a scheduler has made from a template.
+const RecordKey = "caravan_replica"
+
+// HistoryPath gives a worker's [History] as JSON, even while it loads. A worker that is
+// killed cannot say why, so that is where a scheduler learns it.
+const HistoryPath = "/history"
+
+// History is a worker's place among those that its task has had.
+type History struct {
+	// Worker counts from 1. It is 0 for one that has no [HistoryPath].
+	Worker int `json:"worker,omitempty"`
+	// LastExit is how the one before it ended. It has none of that one's log, which may quote requests.
+	LastExit string `json:"last_exit,omitempty"`
 }
 
 // Loaded is the part of a description that the engine knows.

@@ -17,7 +17,9 @@ type Config struct {
 	// RestartDelays has one entry for each restart in place that may follow the
 	// last served batch. Nil, unlike empty, means the default.
 	RestartDelays []time.Duration `config:"restart_delays"`
-	Hooks         []Hook          `config:"hook"`
+	// MinHealthyTime stands for the group's key of that name, which Nomad does not tell a driver.
+	MinHealthyTime time.Duration `config:"min_healthy_time" default:"10s"`
+	Hooks          []Hook        `config:"hook"`
 }
 
 // Delays returns the restart delays. The default ones outlast two poisonous
@@ -39,6 +41,8 @@ func (c Config) Validate() error {
 		return fmt.Errorf("ready_timeout: got %v, want more than 0s", c.ReadyTimeout)
 	case c.HangTimeout < minHangTimeout:
 		return fmt.Errorf("hang_timeout: got %v, want %v or more", c.HangTimeout, minHangTimeout)
+	case c.MinHealthyTime < 0:
+		return fmt.Errorf("min_healthy_time: got %v, want 0s or more", c.MinHealthyTime)
 	case slices.ContainsFunc(c.RestartDelays, func(d time.Duration) bool { return d < 0 }):
 		return fmt.Errorf("restart_delays: got %v, want each to be 0s or more", c.RestartDelays)
 	}

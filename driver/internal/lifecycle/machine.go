@@ -24,6 +24,8 @@ import (
 type Runtime interface {
 	// Launch starts a worker.
 	Launch() (Worker, *Failure)
+	// Managed reports whether a scheduler judges the task's health, and no deployment of Nomad's.
+	Managed() bool
 	// Unpin lets the next worker that loads have another model than the last. See [Pin].
 	Unpin()
 	// RunHook runs a command with more variables, and kills it when ctx ends.
@@ -106,18 +108,18 @@ func (m *Machine) Run() *Failure {
 			m.runtime.Unpin()
 		}
 	}()
-	var failures int // since the last batch that was served
+	policy := restarts{delays: m.config.Delays()}
+	if !m.runtime.Managed() {
+		policy.minHealthy = m.config.MinHealthyTime
+	}
 	for cause := CauseStart; ; m.update(func() { m.status.Restarts++ }) {
-		before := m.Status().BatchesDone
-		failure := m.live(cause)
-		if m.Status().BatchesDone > before {
-			failures = 0
-		}
-		if failure != nil {
-			if !m.backOff(failure, failures) {
-				return failure
+		end := m.liveAndCount(cause)
+		policy.note(end)
+		if end.Failure != nil {
+			if !m.backOff(&policy, end) {
+				return end.Failure
 			}
-			failures, cause = failures+1, failure.Cause
+			cause = end.Cause
 		}
 		switch m.obey() {
 		case CauseStop:
@@ -129,20 +131,30 @@ func (m *Machine) Run() *Failure {
 	}
 }
 
+// liveAndCount is [Machine.live], with what that worker has done.
+func (m *Machine) liveAndCount(cause Cause) ending {
+	before := m.Status()
+	end := ending{Failure: m.live(cause)}
+	after := m.Status()
+	end.at, end.served, end.failed = time.Now(), after.BatchesDone-before.BatchesDone, after.BatchesFailed-before.BatchesFailed
+	if after.Starts > before.Starts {
+		m.update(func() { end.readyAt = m.runningSince })
+	}
+	return end
+}
+
 // backOff waits for the next restart in place, or reports that there is none.
-func (m *Machine) backOff(failure *Failure, failures int) bool {
+func (m *Machine) backOff(policy *restarts, end ending) bool {
 	ordered, order := m.pending()
-	if order == CauseStop || !failure.restartable() {
+	if order == CauseStop {
 		return false
 	}
-	if failures == len(m.config.Delays()) {
-		if failures > 0 {
-			failure.Message = fmt.Sprintf("%s (after %d restarts in place with nothing served)", failure.Message, failures)
-		}
+	wait, restart := policy.after(end)
+	if !restart {
 		return false
 	}
 	select {
-	case <-time.After(m.config.Delays()[failures]):
+	case <-time.After(wait):
 	case <-ordered.Done():
 	}
 	return true

@@ -107,6 +107,7 @@ func (f *fake) RunHook(ctx context.Context, command, env []string) *Failure {
 	return &Failure{Message: "it failed"}
 }
 
+func (*fake) Managed() bool      { return false }
 func (*fake) Sweep() error       { return nil }
 func (*fake) Rest()              {}
 func (*fake) Unpin()             {}
@@ -188,10 +189,10 @@ func TestServedBatchRefillsTheBudget(t *testing.T) {
 	run(t, Config{}, nil, func(t *testing.T, f *fake) {
 		f.current().crash()
 		f.current().crash()
-		time.Sleep(5 * time.Second)
+		time.Sleep(11 * time.Second)
 		f.current().show(meter.Reading{Started: 2, Done: 1})
 		f.current().crash()
-		f.want(t, "0s launch", "0s launch", "1s launch", "5s launch")
+		f.want(t, "0s launch", "0s launch", "1s launch", "11s launch")
 		if s := f.Status(); s.Restarts != 3 || s.BatchesFailed != 1 || s.LastError != "crashed" {
 			t.Errorf("got %+v, want 3 restarts, and the batch in flight counted as failed", s)
 		}

@@ -5,11 +5,13 @@ import (
 	"net"
 	"os"
 	"sync"
+	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-caravan/caravan/driver/internal/lifecycle"
+	"github.com/nomad-caravan/caravan/internal/replica"
 )
 
 // standbyDelay leaves the processor to the requests that waited for a worker.
@@ -40,8 +42,10 @@ func (s *supervisor) Launch() (lifecycle.Worker, *lifecycle.Failure) {
 			return nil, failure
 		}
 	}
-	if s.workers.last != nil {
-		s.workers.last.Close()
+	w.history.Worker = 1
+	if last := s.workers.last; last != nil {
+		w.history = replica.History{Worker: last.history.Worker + 1, LastExit: last.exit}
+		last.Close()
 	}
 	s.workers.last = w
 	w.begin(func() { time.AfterFunc(standbyDelay, s.prepareStandby) })
@@ -92,6 +96,7 @@ func (s *supervisor) takeStandbyLocked() *workerProcess {
 		w.Close()
 		return nil
 	default:
+		w.Signal(syscall.SIGCONT) // Nothing watches a standby, so it may have been stopped long ago.
 		return w
 	}
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/nomad-caravan/caravan/driver/internal/proctree"
 	"github.com/nomad-caravan/caravan/driver/internal/sandbox"
 	"github.com/nomad-caravan/caravan/driver/internal/worker"
+	"github.com/nomad-caravan/caravan/internal/replica"
 )
 
 const (
@@ -33,6 +34,9 @@ type workerProcess struct {
 	supervisor *supervisor
 	control    *net.UnixConn
 	oomKills   int
+	history    replica.History
+	// exit is how it has failed, in words that are fit for any client.
+	exit string
 
 	ready, drained chan struct{}
 	heard          chan struct{} // closed after the last report
@@ -106,7 +110,7 @@ func (w *workerProcess) send(v any) {
 func (w *workerProcess) listen(onReady func()) {
 	defer close(w.heard)
 	spec := w.supervisor.spec.Worker
-	spec.Pin = w.supervisor.pin()
+	spec.Pin, spec.Description.History = w.supervisor.pin(), w.history
 	w.send(spec)
 	ready := sync.OnceFunc(func() {
 		close(w.ready)
@@ -155,9 +159,10 @@ func (w *workerProcess) Wait() *lifecycle.Failure {
 
 	failure := w.supervisor.explain("the worker", status, w.oomKills)
 	asked := syscall.Signal(w.finished.Load())
+	w.exit = failure.Message
 	switch reason := w.killed.Load(); {
 	case reason != nil && failure.Signal == syscall.SIGKILL:
-		failure.Cause, failure.Message = reason.Cause, reason.Message
+		failure.Cause, failure.Message, w.exit = reason.Cause, reason.Message, reason.Message
 	case asked != 0 && (status == 0 || failure.Signal == asked):
 		return nil
 	case (asked == syscall.SIGQUIT || asked == syscall.SIGABRT) && failure.ExitCode == 2: // That is how Go dies of them.

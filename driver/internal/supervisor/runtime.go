@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"slices"
+	"strings"
 	"syscall"
 	"time"
 
@@ -15,6 +16,7 @@ import (
 	"github.com/nomad-caravan/caravan/driver/internal/lifecycle"
 	"github.com/nomad-caravan/caravan/driver/internal/proctree"
 	"github.com/nomad-caravan/caravan/driver/internal/sandbox"
+	"github.com/nomad-caravan/caravan/internal/replica"
 )
 
 // This file, launch.go, pin.go and turns.go make the supervisor a [lifecycle.Runtime].
@@ -77,6 +79,11 @@ func (s *supervisor) RunHook(ctx context.Context, command, env []string) *lifecy
 		return s.explain(command[0], status, oomKills)
 	}
 	return nil
+}
+
+// Managed goes by the record in the meta of a job that a scheduler has made.
+func (s *supervisor) Managed() bool {
+	return slices.ContainsFunc(s.spec.Env, func(v string) bool { return strings.HasPrefix(v, "NOMAD_META_"+replica.RecordKey+"=") })
 }
 
 func (s *supervisor) Sweep() error {

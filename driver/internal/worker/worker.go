@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net"
+	"net/http"
 	"os"
 	"runtime"
 	"syscall"
@@ -94,7 +95,7 @@ func (w *worker) report(r Report) {
 func (w *worker) run(drain, finish context.Context) error {
 	w.server = replica.NewServer(w.log)
 	gate := replica.Gate{Keys: w.spec.SchedulerKeys, AllocID: w.spec.Description.AllocID}
-	go replica.Serve(w.listener, gate.Guard(w.server)) //nolint:errcheck // It ends when the listener is closed.
+	go replica.Serve(w.listener, gate.Guard(w.routes())) //nolint:errcheck // It ends when the listener is closed.
 	go w.beat()
 
 	e, serve, err := w.open(drain)
@@ -142,6 +143,15 @@ func (w *worker) run(drain, finish context.Context) error {
 		return err
 	}
 	return e.Close()
+}
+
+func (w *worker) routes() http.Handler {
+	mux := http.NewServeMux()
+	mux.Handle("/", w.server)
+	mux.HandleFunc("GET "+replica.HistoryPath, func(reply http.ResponseWriter, _ *http.Request) {
+		_ = json.NewEncoder(reply).Encode(w.spec.Description.History) // Only a scheduler that has left can make it fail.
+	})
+	return mux
 }
 
 func (w *worker) beat() {

@@ -1,0 +1,92 @@
+package lifecycle
+
+import (
+	"cmp"
+	"fmt"
+	"syscall"
+	"time"
+)
+
+const (
+	// steadyAfter is how long a worker must have been ready for its crash not to count as an early one.
+	steadyAfter = 10 * time.Second
+	// healthyDeadline is Nomad's default, which bounds a group's min_healthy_time.
+	healthyDeadline = 5 * time.Minute
+)
+
+// ending is how a worker's life has ended. Its Failure is nil if an order ended it.
+type ending struct {
+	*Failure
+	at time.Time
+	// readyAt is zero if it never was ready.
+	readyAt time.Time
+	// served and failed count its batches. Those that it held at its end have failed.
+	served, failed uint64
+}
+
+// crashed is false for a hang, and for a kill from outside.
+func (e ending) crashed() bool {
+	return e.Cause == CauseOOM || e.Cause != CauseHang && e.Signal != syscall.SIGKILL
+}
+
+// restarts decides which failures are followed by a restart in place, and how soon.
+type restarts struct {
+	delays []time.Duration
+	// minHealthy is how long a deployment is taken to watch the task from firstReady on, or zero.
+	minHealthy time.Duration
+	firstReady time.Time
+
+	// unserved counts the failures since the last batch that was served, early the crashes
+	// since the last worker that ran steadily, and idle all those that no batch explains.
+	unserved, early, idle int
+}
+
+// note follows the life of every worker.
+func (r *restarts) note(e ending) {
+	r.firstReady = cmp.Or(r.firstReady, e.readyAt)
+	if e.served > 0 {
+		r.unserved = 0
+	}
+	if !e.readyAt.IsZero() && e.at.Sub(e.readyAt) >= steadyAfter {
+		r.early = 0
+	}
+}
+
+// after returns the wait before the next worker. If the task must fail instead, it adds why to the message.
+func (r *restarts) after(e ending) (wait time.Duration, restart bool) {
+	if !e.restartable() || len(r.delays) == 0 {
+		return 0, false
+	}
+	if e.Cause == CauseOOM && e.failed > 0 { // Any client can send a request that is too large, and repeat it.
+		return r.delays[0], true
+	}
+	switch {
+	case r.unserved == len(r.delays):
+		e.Message += fmt.Sprintf(" (after %d restarts in place with nothing served)", r.unserved)
+		return 0, false
+	case r.wouldHide(e):
+		e.Message += " (not restarted in place, so that a deployment sees it)"
+		return 0, false
+	}
+	wait = r.delays[min(max(r.unserved, r.early), len(r.delays)-1)]
+	r.unserved++
+	if e.crashed() {
+		r.early++
+		if e.failed == 0 {
+			r.idle++
+		}
+	}
+	return wait, true
+}
+
+// wouldHide reports whether a restart in place could let a deployment take a crash loop for
+// a healthy task. Nomad sees only a task's end. A loop that is quicker than minHealthy has a
+// crash in the last three fifths of that time, so earlier ones need not end the task.
+func (r *restarts) wouldHide(e ending) bool {
+	if r.minHealthy == 0 || r.firstReady.IsZero() || !e.crashed() {
+		return false
+	}
+	age := e.at.Sub(r.firstReady)
+	// The group's own time may be longer, and no client can cause a crash without a batch.
+	return age >= r.minHealthy*2/5 && age < r.minHealthy || e.failed == 0 && r.idle > 0 && age < healthyDeadline
+}
