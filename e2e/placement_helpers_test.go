@@ -28,6 +28,8 @@ type managedJob struct {
 	name, source           string
 	meta, group, resources string
 	revision               int
+	// minHealthyTime is short unless it is set.
+	minHealthyTime string
 }
 
 func newManagedJob(tb testing.TB, c *cluster.Cluster, name string, meta ...string) managedJob {
@@ -43,6 +45,10 @@ job %[1]q {
       %[3]s
     }
     %[4]s
+    update {
+      min_healthy_time = %[7]q
+      health_check     = "task_states"
+    }
     restart {
       attempts = 0
     }
@@ -87,7 +93,7 @@ job %[1]q {
       }
     }
   }
-}`, j.name, j.source, j.meta, j.group, j.resources, j.revision)
+}`, j.name, j.source, j.meta, j.group, j.resources, j.revision, cmp.Or(j.minHealthyTime, "100ms"))
 }
 
 // replicasOf returns the allocations that run, or soon will, for a template's replicas.

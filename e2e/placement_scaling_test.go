@@ -112,7 +112,7 @@ func rollingAtTheMaximum(t *testing.T, c *cluster.Cluster, s *cluster.Scheduler)
 
 func placedByNomad(t *testing.T, c *cluster.Cluster, s *cluster.Scheduler) {
 	j := newManagedJob(t, c, "counted", "caravan_max_replicas = 2", `caravan_placement = "nomad"`, `caravan_idle_timeout = "1s"`)
-	j.group = "update {\nmin_healthy_time = \"5s\"\nhealth_check = \"task_states\"\n}"
+	j.minHealthyTime = "5s"
 	job := c.RunJob(t, j.String())
 	cluster.Output(t, s.Caravan(t, "status", "counted", "--wait"))
 	for range 2 {

@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/nomad-caravan/caravan/scheduler/internal/place"
@@ -35,9 +36,11 @@ type Template struct {
 	Failure string `json:"failure,omitempty"`
 	// Unavailable says that no replica is on its way, so requests should not be held for one.
 	Unavailable bool `json:"unavailable,omitempty"`
-	// Rolling says that replicas of an earlier version remain, and RollStopped that they will.
+	// Rolling says that this version has yet to replace an earlier one, and RollStopped that it will not.
 	Rolling     bool `json:"rolling,omitempty"`
 	RollStopped bool `json:"roll_stopped,omitempty"`
+	// GoodIndex is the modify index of the version that a failed roll goes back to, or zero.
+	GoodIndex uint64 `json:"good_index,omitempty"`
 	// Pending says that the scheduler that places has not yet seen this version.
 	Pending bool `json:"pending,omitempty"`
 	// Unplaced says that the last search found no place.
@@ -63,6 +66,29 @@ type Placed struct {
 	Cards []string `json:"cards,omitempty"`
 	// Version is the template's. It is not known of a replica that has been told to stop.
 	Version *uint64 `json:"version,omitempty"`
+	// Unproven says that its version has yet to replace the good one, on which its failures are retried.
+	Unproven bool `json:"unproven,omitempty"`
+}
+
+// Evidence is how an unproven replica has done. It is stored, like a [Template].
+type Evidence struct {
+	Answered int `json:"answered,omitempty"`
+	// Failed counts the batches and calls that it failed and the good version then answered,
+	// and Unretried those that it failed and the good version could not be asked.
+	Failed    int `json:"failed,omitempty"`
+	Unretried int `json:"unretried,omitempty"`
+	// Retrying counts those that it was lost under, and that have yet to end.
+	Retrying int `json:"retrying,omitempty"`
+	// Reason is the last of its errors that was counted.
+	Reason string `json:"reason,omitempty"`
+}
+
+// Plus adds what another scheduler has seen.
+func (e Evidence) Plus(other Evidence) Evidence {
+	return Evidence{
+		Answered: e.Answered + other.Answered, Failed: e.Failed + other.Failed, Unretried: e.Unretried + other.Unretried,
+		Retrying: e.Retrying + other.Retrying, Reason: cmp.Or(e.Reason, other.Reason),
+	}
 }
 
 // Event is something that was done to a template's replicas, and why.

@@ -125,8 +125,9 @@ type Usage struct {
 	Rows, Calls int
 	// Batches counts those, or the calls or sequences, running on each replica that has some or may be sent some.
 	// Like Ready, it is by allocation.
-	Batches map[string]int
-	Ready   map[string]scaling.Loaded
+	Batches  map[string]int
+	Ready    map[string]scaling.Loaded
+	Evidence map[string]api.Evidence
 }
 
 // Usage returns that of each model with a template.

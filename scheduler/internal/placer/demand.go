@@ -86,7 +86,7 @@ func (d *demand) within(span time.Duration) map[scaling.Name]scaling.Demand {
 			for _, rows := range m.rows {
 				sum += rows
 			}
-			all[name] = scaling.Demand{Rows: float64(sum) / float64(samples), Batches: m.Batches}
+			all[name] = scaling.Demand{Rows: float64(sum) / float64(samples), Batches: m.Batches, Evidence: m.Evidence}
 		}
 	}
 	return all
@@ -120,7 +120,8 @@ func (p *Placer) reportDemand(ctx context.Context) error {
 	return err
 }
 
-// urgent names the models that wait for a first replica, and the retiring replicas that are in use.
+// urgent names the models that wait for a first replica, the retiring replicas that are in use,
+// and what unproven replicas have failed.
 func (p *Placer) urgent(own map[scaling.Name]scaling.Demand) string {
 	var news []string
 	for name, demand := range own {
@@ -128,6 +129,11 @@ func (p *Placer) urgent(own map[scaling.Name]scaling.Demand) string {
 		if len(demand.Batches) == 0 || t == nil {
 			news = append(news, fmt.Sprint(name))
 			continue
+		}
+		for alloc, e := range demand.Evidence {
+			if e.Failed+e.Unretried+e.Retrying > 0 {
+				news = append(news, fmt.Sprint(alloc, e.Failed, e.Unretried, e.Retrying))
+			}
 		}
 		for _, r := range p.states[t.Key].Replicas {
 			if _, used := demand.Batches[r.AllocID]; used && r.State == api.Retiring {

@@ -25,7 +25,7 @@ func (p *Placer) lead(ctx context.Context) error {
 		return err
 	}
 	plan := p.planner.Step(time.Now(), world)
-	p.states = plan.States
+	p.states, p.earlier = plan.States, nil
 	for _, a := range plan.Actions {
 		if err := p.lock.keep(ctx, p.id, 0); !p.lock.held() {
 			return err
@@ -45,6 +45,9 @@ func (p *Placer) takeOver(ctx context.Context) error {
 	}
 	inherited, err := p.store.states(ctx, p.mirror.templates)
 	if err == nil {
+		p.earlier, err = p.mirror.readGoodVersions(ctx, inherited)
+	}
+	if err == nil {
 		p.Log.Info("this scheduler places")
 		p.planner, p.began = scaling.New(p.Scaling, inherited), time.Now()
 	}
@@ -56,7 +59,7 @@ func (p *Placer) world(ctx context.Context) (w scaling.World, err error) {
 	if err := cmp.Or(p.refresh(ctx, &m.nodeFeed, m.readNodes), p.refresh(ctx, &m.allocFeed, m.readAllocs)); err != nil {
 		return w, err
 	}
-	w = scaling.World{Templates: m.templates, Jobs: m.jobs, Nodes: m.nodes, Allocs: m.allocs, Index: m.reads, Ready: map[string]scaling.Loaded{}}
+	w = scaling.World{Templates: m.templates, Earlier: p.earlier, Jobs: m.jobs, Nodes: m.nodes, Allocs: m.allocs, Index: m.reads, Ready: map[string]scaling.Loaded{}}
 	for _, meter := range p.demand.meters {
 		maps.Copy(w.Ready, meter.Ready)
 	}

@@ -10,6 +10,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-caravan/caravan/internal/acl"
+	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/scaling"
 	"github.com/nomad-caravan/caravan/scheduler/internal/template"
 )
@@ -76,6 +77,31 @@ func (m *mirror) readJob(ctx context.Context, name scaling.Name) (*nomad.Job, er
 	defer cancel()
 	job, _, err := m.nomad.Jobs().Info(name.Name, q)
 	return job, acl.Failed(err, fmt.Sprintf("read job %q", name.Name), acl.In(name.Namespace, "read-job"))
+}
+
+// readGoodVersions finds in each job's history the version that its roll would go back to,
+// since no replica of that may be left.
+func (m *mirror) readGoodVersions(ctx context.Context, states map[template.Key]api.Template) (map[template.Key]*template.Template, error) {
+	good := map[template.Key]*template.Template{}
+	for key, state := range states {
+		if state.GoodIndex == 0 || !state.Rolling && !state.RollStopped {
+			continue
+		}
+		q, cancel := reading(ctx, key.Namespace)
+		versions, _, _, err := m.nomad.Jobs().Versions(key.JobID, false, q)
+		cancel()
+		if err != nil && !acl.HasStatus(err, http.StatusNotFound) && !acl.Denied(err) {
+			return nil, fmt.Errorf("read the versions of job %q: %w", key.JobID, err)
+		}
+		for _, job := range versions {
+			for _, t := range template.Find(job) {
+				if t.Key == key && t.Index == state.GoodIndex {
+					good[key] = t
+				}
+			}
+		}
+	}
+	return good, nil
 }
 
 // oneForEachModel keeps a second template from answering the same demand again.

@@ -56,6 +56,8 @@ type Placer struct {
 	planner *scaling.Planner
 	began   time.Time
 	states  map[template.Key]api.Template
+	// earlier is for a new planner's first step.
+	earlier map[template.Key]*template.Template
 
 	err          error
 	failingSince time.Time

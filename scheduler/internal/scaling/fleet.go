@@ -38,13 +38,16 @@ type fleet struct {
 	watches    map[string]*watch
 	undoings   map[string]undoing // by job
 
-	// good is the newest version that has been ready since the fleet was last at zero.
+	// good is the last version that all replicas ran, and passed their probation with. It is
+	// forgotten at zero, unless a roll has failed.
 	good *template.Template
 	// rollFailure and startFailure last until the template changes. The second also
 	// ends when a replica becomes ready, and holds up starts until startAfter.
 	rollFailure, startFailure string
 	pause                     time.Duration
 	startAfter                time.Time
+	// failedEarly says that a replica has failed soon after it was ready, and that none has lasted since.
+	failedEarly bool
 	// writeFailure holds up all actions until writeAfter.
 	writeFailure string
 	writeAfter   time.Time
@@ -96,9 +99,13 @@ func (p *Planner) newFleet(t *template.Template) *fleet {
 	if f.events = before.Events; before.RollStopped && before.ModifyIndex == t.Index {
 		f.rollFailure = before.Failure
 	}
+	f.good = p.world.Earlier[t.Key]
 	running := 0
 	for _, job := range p.world.Jobs {
 		if r := job.Replica; r != nil && r.Template == t.Key {
+			if f.good == nil && !job.Stopped && r.ModifyIndex == before.GoodIndex {
+				f.good = r.From
+			}
 			if f.ran[r.NodeID] = true; !job.Stopped {
 				running++
 			}
@@ -214,10 +221,13 @@ func (f *fleet) note(format string, args ...any) {
 func (f *fleet) state() api.Template {
 	s := Describe(f.Template)
 	s.Wanted, s.Events, s.RollStopped = f.wanted, f.events, f.rollFailure != ""
-	s.Waiting, s.Failure = cmp.Or(f.writeFailure, f.waiting), cmp.Or(f.rollFailure, f.never, f.startFailure)
+	s.Waiting, s.Failure = cmp.Or(f.writeFailure, f.awaitsProbation(), f.waiting), cmp.Or(f.rollFailure, f.never, f.startFailure)
 	s.Unplaced = f.never != "" || f.search.waiting != ""
 	if f.invalid != nil {
 		s.Failure = f.invalid.Error()
+	}
+	if f.good != nil {
+		s.GoodIndex, s.Rolling = f.good.Index, f.wanted > 0 && f.good.Index != f.Index && f.good.Digest != f.Digest
 	}
 	coming := false
 	for _, m := range f.members {

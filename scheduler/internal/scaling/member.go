@@ -37,7 +37,7 @@ type member struct {
 	ended   bool
 }
 
-// watch is what is remembered of a member. An allocation, which may outlast its job's version, has one for wasReady alone.
+// watch is what is remembered of a member. An allocation, which may outlast its job's version, has one for wasReady and passed alone.
 type watch struct {
 	since            time.Time
 	placed, wasReady bool
@@ -47,6 +47,7 @@ type watch struct {
 	yields string
 	failed bool
 	seen   time.Time
+	probation
 }
 
 func (f *fleet) watch(key string) *watch {
@@ -187,7 +188,7 @@ func (m *member) describe(f *fleet) (all []api.Placed) {
 		}
 		f.locate(&all[0], m, m.prior)
 	}
-	p := api.Placed{JobID: m.jobID, State: api.Starting}
+	p := api.Placed{JobID: m.jobID, State: api.Starting, Unproven: f.unproven(m)}
 	if r := m.job.Replica; r != nil {
 		p.Node, p.Cards, p.Version = f.p.ledger.nodeName(r.NodeID), r.Cards, new(r.Version)
 	} else {

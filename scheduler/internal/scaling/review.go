@@ -29,9 +29,10 @@ func (f *fleet) review() {
 	if f.size(); f.ByNomad {
 		return
 	}
-	if f.wanted == 0 && len(f.members) == 0 {
-		f.good, f.rollFailure = nil, ""
+	if f.wanted == 0 && len(f.members) == 0 && f.rollFailure == "" {
+		f.good = nil
 	}
+	f.chooseGood()
 	for _, m := range f.members {
 		f.judge(m)
 	}
@@ -42,10 +43,7 @@ func (f *fleet) welcome(m *member) {
 	f.loaded = f.p.world.Ready[m.alloc.ID]
 	alloc := f.watch(m.alloc.ID)
 	if r := m.job.Replica; r != nil && !alloc.wasReady {
-		f.ran[r.NodeID], f.startFailure, f.pause = true, "", 0
-		if f.good == nil || r.ModifyIndex >= f.good.Index {
-			f.good = r.From
-		}
+		f.ran[r.NodeID], f.startFailure = true, ""
 	}
 	m.wasReady, alloc.wasReady = true, true
 }
@@ -57,29 +55,42 @@ func (f *fleet) judge(m *member) {
 	case m.misplaced:
 	case m.index >= f.Max:
 		m.outgoing = fmt.Sprintf("the maximum is now %d", f.Max)
-	case !r.Runs(f.Template) && f.rollFailure == "":
+	case !r.Runs(f.source()) && (f.rollFailure == "" || f.good != nil):
 		m.outgoing = fmt.Sprintf("it runs version %d", r.Version)
 	}
 	why, blamed := f.broken(m)
+	if why == "" && m.wasReady && m.alloc != nil {
+		why, blamed = f.examine(m), true
+	}
+	if why == "" && m.prior != nil && f.rollFailure != "" && f.unproven(m) {
+		why, blamed = m.outgoing, false
+	}
 	if why == "" || m.alloc != nil && f.blind() {
 		return
 	}
-	if blamed && !m.failed && !m.wasReady {
+	if blamed && !m.failed {
 		f.blame(m, why)
 	}
 	m.failed = true
 	f.end(m, why)
 }
 
-// blame records a start that failed. It stops a roll, and otherwise makes the next start wait.
+// blame records a replica that has failed. It reverts a roll, and otherwise makes the next start wait.
 func (f *fleet) blame(m *member, why string) {
 	r := m.job.Replica
-	f.ran[r.NodeID] = false
-	why = fmt.Sprintf("version %d did not become ready on %s: %s", r.Version, f.p.ledger.nodeName(r.NodeID), why)
+	what := "failed"
+	if !m.wasReady {
+		what, f.ran[r.NodeID] = "did not become ready", false
+	}
+	why = fmt.Sprintf("version %d %s on %s: %s", r.Version, what, f.p.ledger.nodeName(r.NodeID), why)
 	switch {
 	case !r.Runs(f.source()): // The template has moved on.
-	case f.rollFailure == "" && (m.prior != nil && m.outgoing == "" && f.good == nil || f.good != nil && f.good.Digest != r.Digest):
+	case m.alloc == nil && m.goodCrashes > 0: // Requests crash both versions.
+	case f.rollFailure == "" && (m.prior != nil && m.outgoing == "" && f.good == nil || f.unproven(m)):
 		f.rollFailure = why
+	case m.passed:
+	case m.wasReady && !f.failedEarly: // One failure may be chance.
+		f.failedEarly = true
 	default:
 		f.pause = min(max(2*f.pause, firstPause), longestPause)
 		f.startFailure, f.startAfter = why, f.p.now.Add(f.pause)
@@ -121,6 +132,7 @@ func (f *fleet) trim() {
 	slices.SortStableFunc(f.members, func(a, b *member) int { // The last to go is first.
 		return cmp.Or(
 			before(a.retiring.IsZero(), b.retiring.IsZero()), before(a.wasReady, b.wasReady), before(!a.misplaced, !b.misplaced),
+			before(a.outgoing == "" || !f.unproven(a), b.outgoing == "" || !f.unproven(b)),
 			before(!f.p.world.Ready[a.allocID()].StandsBy, !f.p.world.Ready[b.allocID()].StandsBy),
 			cmp.Compare(d.Batches[b.allocID()], d.Batches[a.allocID()]), cmp.Compare(a.index, b.index))
 	})
@@ -136,7 +148,7 @@ func (f *fleet) trim() {
 	for i, m := range staying {
 		if i >= f.wanted {
 			m.surplus = fmt.Sprintf("demand calls for %d", f.wanted)
-		} else if m.wasReady || m.prior != nil {
+		} else if f.serves(m) || m.prior != nil {
 			serving++
 		}
 	}
@@ -175,7 +187,7 @@ func (f *fleet) release() {
 		if m.ended {
 			continue
 		}
-		proven := m.isCanary() && m.wasReady && m.alloc.DeploymentStatus.Healthy != nil
+		proven := m.isCanary() && f.serves(m) && m.alloc.DeploymentStatus.Healthy != nil
 		promoted := m.wasReady && !m.isCanary() // Nomad stops the prior one a moment later.
 		priorFree := m.prior == nil || f.retire(&m.priorRetiring, m.prior.ID, proven || promoted || m.surplus != "")
 		if f.retire(&m.retiring, m.allocID(), m.surplus != "") && priorFree {

@@ -52,7 +52,7 @@ func (f *fleet) makeRoom(replaced *member) (waiting string) {
 		return ""
 	case replaced != nil && !replaced.misplaced:
 		// With no room for one more, a roll goes on in the room of the replica that it replaces.
-		settled := !slices.ContainsFunc(f.members, func(m *member) bool { return !m.wasReady || m.surplus != "" })
+		settled := !slices.ContainsFunc(f.members, func(m *member) bool { return !m.wasReady || m.outgoing == "" && !f.serves(m) || m.surplus != "" })
 		if !settled || !f.fitsWithout("", replaced, replaced) {
 			return ""
 		}

@@ -24,6 +24,8 @@ import (
 // World is all that a step goes by.
 type World struct {
 	Templates []*template.Template
+	// Earlier has the good version of each roll that a planner inherits, if Nomad still does.
+	Earlier map[template.Key]*template.Template
 	// Jobs holds every job, whoever made it.
 	Jobs map[Name]Job
 	// Nodes is sorted by ID. Allocs may leave out those that are complete.
@@ -70,14 +72,20 @@ type Demand struct {
 	Rows float64 `json:"rows"`
 	// Batches counts those running, by allocation, for each replica that is in use.
 	Batches map[string]int `json:"batches,omitempty"`
+	// Evidence has each unproven replica's, by allocation.
+	Evidence map[string]api.Evidence `json:"evidence,omitempty"`
 }
 
 // Plus adds the demand at another scheduler.
 func (d Demand) Plus(other Demand) Demand {
-	sum := Demand{Rows: d.Rows + other.Rows, Batches: map[string]int{}}
+	sum := Demand{Rows: d.Rows + other.Rows, Batches: map[string]int{}, Evidence: map[string]api.Evidence{}}
 	maps.Copy(sum.Batches, d.Batches)
 	for alloc, n := range other.Batches {
 		sum.Batches[alloc] += n
+	}
+	maps.Copy(sum.Evidence, d.Evidence)
+	for alloc, e := range other.Evidence {
+		sum.Evidence[alloc] = sum.Evidence[alloc].Plus(e)
 	}
 	return sum
 }

@@ -30,6 +30,8 @@ type sim struct {
 	log     []string
 	specs   map[string]*nomad.Job
 	history map[string][]*nomad.Job
+	// versions has every template that there has been, by its index.
+	versions map[uint64]*template.Template
 
 	slow, broken map[uint64]bool
 	// standby is by job.
@@ -44,6 +46,7 @@ type sim struct {
 // newSim makes a node for each description, such as "a gpu 16": a whole card, and one of 16 shares.
 func newSim(t *testing.T, nodes ...string) *sim {
 	s := &sim{T: t, now: time.Unix(1e9, 0), specs: map[string]*nomad.Job{}, history: map[string][]*nomad.Job{}, slow: map[uint64]bool{}, broken: map[uint64]bool{}}
+	s.versions = map[uint64]*template.Template{}
 	s.World = World{Jobs: map[Name]Job{}, Demand: map[Name]Demand{}, Ready: map[string]Loaded{}}
 	for _, description := range nodes {
 		words := strings.Fields(description)
@@ -70,6 +73,12 @@ func newSim(t *testing.T, nodes ...string) *sim {
 }
 
 func (s *sim) takeOver() {
+	s.Earlier = map[template.Key]*template.Template{}
+	for key, state := range s.plan.States {
+		if state.Rolling {
+			s.Earlier[key] = s.versions[state.GoodIndex]
+		}
+	}
 	s.planner = New(Config{Pipelines: policy.Builtin().Placement, Patience: 30 * time.Second}, s.plan.States)
 }
 
@@ -103,6 +112,9 @@ func (s *sim) submit(name string) {
 	s.Index++
 	s.specs[name].JobModifyIndex = new(s.Index)
 	s.Templates = append(slices.DeleteFunc(s.Templates, func(t *template.Template) bool { return t.JobID == name }), template.Find(s.specs[name])...)
+	for _, t := range s.Templates {
+		s.versions[t.Index] = t
+	}
 }
 
 // load sets a model's rows under way. Each busy job's replica has a batch.

@@ -9,12 +9,13 @@ import (
 
 	nomad "github.com/hashicorp/nomad/api"
 
+	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/internal/reservation"
 )
 
 const (
 	// recordKey, in a job's meta, is the only thing that makes the job a scheduler's to change.
-	recordKey    = "caravan_replica"
+	recordKey    = replica.RecordKey
 	recordFormat = 1
 )
 

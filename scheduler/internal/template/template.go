@@ -12,6 +12,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	nomad "github.com/hashicorp/nomad/api"
 
@@ -49,6 +50,8 @@ type Template struct {
 	Port     string
 	Count    int
 	Priority int
+	// MinHealthyTime is how long a new version's replica is on probation.
+	MinHealthyTime time.Duration
 
 	// Version is the job's, as Nomad shows it, and Index changes whenever that does.
 	Version, Index uint64
@@ -83,7 +86,7 @@ func read(job *nomad.Job, group *nomad.TaskGroup) *Template {
 		Key:   Key{Namespace: value(job.Namespace), JobID: value(job.ID), Group: value(group.Name)},
 		Model: value(group.Name), Count: value(group.Count), Priority: value(job.Priority),
 		Version: value(job.Version), Index: value(job.JobModifyIndex),
-		job: isolate(job, group),
+		MinHealthyTime: minHealthyTime(group), job: isolate(job, group),
 	}
 	t.Ask, t.Err = readAsk(t.group()), t.readService()
 	if kind := value(job.Type); kind != nomad.JobTypeService {
@@ -92,6 +95,14 @@ func read(job *nomad.Job, group *nomad.TaskGroup) *Template {
 	t.Batching = readBatching(t.group())
 	t.Digest = digest(encode(t.job))
 	return t
+}
+
+// minHealthyTime takes the group's, which Nomad has merged with the job's.
+func minHealthyTime(group *nomad.TaskGroup) time.Duration {
+	if group.Update != nil && group.Update.MinHealthyTime != nil {
+		return *group.Update.MinHealthyTime
+	}
+	return *nomad.DefaultUpdateStrategy().MinHealthyTime
 }
 
 func (t *Template) group() *nomad.TaskGroup { return t.job.TaskGroups[0] }
