@@ -37,7 +37,7 @@ type member struct {
 	ended   bool
 }
 
-// watch is what is remembered of a member. An allocation, which may outlast its job's version, has one for wasReady and passed alone.
+// watch is what is remembered of a member. An allocation, which may outlast its job's version, has one for wasReady alone.
 type watch struct {
 	since            time.Time
 	placed, wasReady bool

@@ -75,7 +75,10 @@ func (f *fleet) examine(m *member) (why string) {
 	if why == "" {
 		m.suspected = time.Time{}
 		if !m.passed && f.ready(m) && m.readyFor >= f.MinHealthyTime {
-			f.pass(m)
+			m.passed = true
+			if m.outgoing == "" {
+				f.pause, f.failedEarly = 0, false
+			}
 		}
 		return ""
 	}
@@ -85,14 +88,6 @@ func (f *fleet) examine(m *member) (why string) {
 		return ""
 	}
 	return why
-}
-
-func (f *fleet) pass(m *member) {
-	alloc := f.watch(m.alloc.ID)
-	if !alloc.passed {
-		f.pause, f.failedEarly = 0, false
-	}
-	m.passed, alloc.passed = true, true
 }
 
 // suspect says what speaks against m's version. A request that crashes or fails a replica is
