@@ -32,11 +32,16 @@ type plugin struct {
 	// Nomad also launches the plugin only to check its config.
 	ownRoot  func() bool
 	landlock func() int
+	// resolvConfs are the host's, in the order in which a bridged task tries them.
+	resolvConfs []string
 
 	config        config
 	schedulerKeys []ed25519.PublicKey
 	// coreMHz is the speed that Nomad counts a core at, or 0 if it has not said.
 	coreMHz float64
+
+	// launching is held from the choice of a task's cache until its supervisor runs.
+	launching sync.Mutex
 
 	mu    sync.Mutex
 	tasks map[string]*task
@@ -48,7 +53,9 @@ func newPlugin(log hclog.Logger) *plugin {
 		events:   make(chan event, eventBacklog),
 		ownRoot:  sync.OnceValue(sandbox.CanMount),
 		landlock: sandbox.LandlockABI,
-		tasks:    map[string]*task{},
+		// The second has the servers behind systemd-resolved's own.
+		resolvConfs: []string{"/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"},
+		tasks:       map[string]*task{},
 	}
 }
 
@@ -61,6 +68,7 @@ func (p *plugin) Capabilities(context.Context, *pb.Empty) (*pb.CapabilitiesRespo
 		SendSignals:           true,
 		Exec:                  true,
 		NetworkIsolationModes: []pb.NetMode{pb.NetMode_NET_MODE_HOST, pb.NetMode_NET_MODE_GROUP},
+		DynamicWorkloadUsers:  sandbox.CanUseDynamicUsers(),
 	}
 	if p.ownRoot() {
 		// Nomad then builds no chroot, calls the task's folders /local, /secrets

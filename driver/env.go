@@ -20,6 +20,9 @@ func environment(task *pb.TaskConfig, config taskconfig.Config, v view, gpus res
 		"PATH":   "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
 		"HOME":   filepath.Join(v.Dir, "local"),
 		"TMPDIR": filepath.Join(v.Dir, "tmp"),
+		// Without these Python looks for an account, which a dynamic user lacks, and PyTorch crashes.
+		"USER":    v.User.Name,
+		"LOGNAME": v.User.Name,
 	}
 	given := maps.Clone(task.GetEnv())
 	if !v.OwnRoot {

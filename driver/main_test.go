@@ -144,7 +144,7 @@ func newFixtureIn(t *testing.T, dataDir string, more tree) *fixture {
 	id := uuid.NewString()
 	dir := filepath.Join(dataDir, "alloc", id)
 	must(t, os.MkdirAll(dir, 0o755))
-	for _, sub := range []string{"alloc/logs", "t/local", "t/secrets", "t/private", "t/tmp"} {
+	for _, sub := range []string{"alloc/data", "alloc/logs", "alloc/tmp", "t/local", "t/secrets", "t/private", "t/tmp"} {
 		must(t, os.MkdirAll(filepath.Join(dir, sub), 0o777))
 	}
 	// Made-up rows would be taken for the puppet's orders.

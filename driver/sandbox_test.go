@@ -1,6 +1,7 @@
 package driver
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -33,49 +34,100 @@ func (f *fixture) wantScripts(want map[string]bool) {
 	}
 }
 
-func TestSandbox(t *testing.T) {
+func inBothSandboxes(t *testing.T, test func(t *testing.T, hostPaths bool)) {
+	t.Parallel()
 	for name, hostPaths := range map[string]bool{"own root": false, "host paths": true} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			if !hostPaths {
 				needOwnRoot(t)
 			}
-			allowed, forbidden := openFolder(t), openFolder(t)
-			for _, dir := range []string{allowed, forbidden} {
-				must(t, os.WriteFile(filepath.Join(dir, "file"), nil, 0o666))
-			}
-			neighbour := newFixture(t, nil)
-			neighbour.config.JobId = "neighbour"
-			neighbour.write("secrets/token", "secret")
-			worker := neighbour.start().status().WorkerPID
-			theirCache, _ := filepath.Glob(nodeFolder(neighbour.config, "builds/*/*"))
-
-			f := newFixture(t, nil)
-			f.hostPaths, f.options.AllowPaths = hostPaths, []string{allowed}
-			f.start()
-			f.wantScripts(map[string]bool{
-				`test "$(id -u)" != 0`:                                 true,
-				`grep -q 'NoNewPrivs:.1' /proc/self/status`:            true,
-				`touch local/a secrets/a ../alloc/a ~/b $TMPDIR/a`:     true,
-				`f=$(mktemp /dev/shm/XXXXXX) && rm $f`:                 true,
-				`printf name >/proc/self/comm && ls /sys/devices`:      true,
-				`echo >/dev/stderr && head -c1 /dev/urandom`:           true,
-				`cat ` + allowed + `/file`:                             true,
-				`echo >` + allowed + `/file`:                           false,
-				`cat ` + forbidden + `/file`:                           false,
-				`cat ` + neighbour.path("secrets/token"):               false,
-				`ls ` + dataDir + `/alloc`:                             false,
-				`cat /etc/fstab || cat /etc/profile`:                   false,
-				`ls ` + string(supervisorDir(f.config)):                false,
-				fmt.Sprintf(`cat /proc/%d/environ`, worker):            false,
-				fmt.Sprintf(`ls /proc/%d/cwd/secrets`, worker):         false,
-				fmt.Sprintf(`ls /proc/%d/root/`, f.supervisorPID()):    false,
-				fmt.Sprintf(`kill -0 %d`, f.status().WorkerPID):        true,
-				fmt.Sprintf(`kill -0 %d`, worker):                      sandbox.LandlockABI() < 6,
-				`cat ` + strings.Join(theirCache, " ") + ` >/dev/null`: false,
-			})
+			test(t, hostPaths)
 		})
 	}
+}
+
+func TestSandbox(t *testing.T) {
+	inBothSandboxes(t, func(t *testing.T, hostPaths bool) {
+		allowed, forbidden := openFolder(t), openFolder(t)
+		for _, dir := range []string{allowed, forbidden} {
+			must(t, os.WriteFile(filepath.Join(dir, "file"), nil, 0o666))
+		}
+		neighbour := newFixture(t, nil)
+		neighbour.config.JobId = "neighbour"
+		neighbour.write("secrets/token", "secret")
+		worker := neighbour.start().status().WorkerPID
+		theirCache, _ := filepath.Glob(nodeFolder(neighbour.config, "builds/*/*"))
+
+		f := newFixture(t, nil)
+		f.hostPaths, f.options.AllowPaths = hostPaths, []string{allowed}
+		f.start()
+		f.wantScripts(map[string]bool{
+			`test "$(id -u)" != 0`:                                 true,
+			`grep -q 'NoNewPrivs:.1' /proc/self/status`:            true,
+			`touch local/a secrets/a ../alloc/a ~/b $TMPDIR/a`:     true,
+			`f=$(mktemp /dev/shm/XXXXXX) && rm $f`:                 true,
+			`printf name >/proc/self/comm && ls /sys/devices`:      true,
+			`echo >/dev/stderr && head -c1 /dev/urandom`:           true,
+			`cat ` + allowed + `/file`:                             true,
+			`echo >` + allowed + `/file`:                           false,
+			`cat ` + forbidden + `/file`:                           false,
+			`cat ` + neighbour.path("secrets/token"):               false,
+			`ls ` + dataDir + `/alloc`:                             false,
+			`cat /etc/fstab || cat /etc/profile`:                   false,
+			`ls ` + string(supervisorDir(f.config)):                false,
+			fmt.Sprintf(`cat /proc/%d/environ`, worker):            false,
+			fmt.Sprintf(`ls /proc/%d/cwd/secrets`, worker):         false,
+			fmt.Sprintf(`ls /proc/%d/root/`, f.supervisorPID()):    false,
+			fmt.Sprintf(`kill -0 %d`, f.status().WorkerPID):        true,
+			fmt.Sprintf(`kill -0 %d`, worker):                      sandbox.LandlockABI() < 6,
+			`cat ` + strings.Join(theirCache, " ") + ` >/dev/null`: false,
+		})
+	})
+}
+
+func TestLogsCannotBeReplacedWithLinks(t *testing.T) {
+	inBothSandboxes(t, func(t *testing.T, hostPaths bool) {
+		f := newFixture(t, nil)
+		f.hostPaths = hostPaths
+		f.start().wantScripts(map[string]bool{
+			"cd ../alloc && ls logs && touch a && mv a b && rm b && mkdir c && touch c/d": true,
+			"cd ../alloc && ln -s a data/link && mkdir tmp/e && rmdir tmp/e":              true,
+			"cd ../alloc && ln -sf a logs/.t.stdout.fifo":                                 false,
+			"cd ../alloc && ln -s a tmp/link && mv tmp/link logs/.t.stderr.fifo":          false,
+			"cd ../alloc && mv logs old":                                                  false,
+			"touch ../alloc/logs/file":                                                    hostPaths,
+		})
+	})
+}
+
+// Another driver's task in the group may have put links there.
+func TestLinksInTheSharedFolderGrantNothing(t *testing.T) {
+	inBothSandboxes(t, func(t *testing.T, hostPaths bool) {
+		f, outside := newFixture(t, nil), openFolder(t)
+		f.hostPaths = hostPaths
+		for _, name := range []string{"/data", "/logs", "/tmp"} {
+			path := sharedFolder(f.config) + name
+			must(t, errors.Join(os.RemoveAll(path), os.Symlink(outside, path)))
+		}
+		if hostPaths {
+			f.start().wantScripts(map[string]bool{"ls " + outside: false})
+		} else {
+			wantFinal(t, f.tryStart(t.Context()), "/alloc/logs", "taken the folder's place")
+		}
+	})
+}
+
+func TestHarmlessFilesOfEtcCanBeRead(t *testing.T) {
+	inBothSandboxes(t, func(t *testing.T, hostPaths bool) {
+		f := newFixture(t, nil)
+		f.hostPaths = hostPaths
+		f.start()
+		for _, pattern := range []string{"/etc/mime.types", "/etc/python3*/*.py", "/etc/*-release", "/etc/debian_version", "/etc/hostname"} {
+			paths, _ := filepath.Glob(pattern)
+			f.wantScripts(map[string]bool{"cat /dev/null " + strings.Join(paths, " "): true})
+		}
+	})
 }
 
 func TestOnlyReservedDevicesOpen(t *testing.T) {

@@ -222,7 +222,7 @@ func TestBadServersFailWithoutARestart(t *testing.T) {
 		config, server tree
 		want           []string
 	}{
-		"no command":       {server: command(), want: []string{"server.command", "$PORT"}},
+		"no command":       {server: command(), want: []string{"server.command", "$SOCKET"}},
 		"not found":        {server: command("no-such-server"), want: []string{"server.command", "no-such-server", "allow_paths"}},
 		"one string":       {server: command("llama-server -m local/m.gguf"), want: []string{"a string of its own"}},
 		"outside":          {server: command("/opt/none/llama-server"), want: []string{"server.command", "refused"}},

@@ -29,7 +29,7 @@ func (p *plugin) spec(task *pb.TaskConfig, h handle) (supervisor.Spec, error) {
 		return supervisor.Spec{}, err
 	}
 	tools := p.config.tools()
-	view, viewErr := p.view(task, h.Dir, tools)
+	view, viewErr := p.view(task, config, h.Dir, tools)
 	address, addressErr := address(task, config.Port)
 	gpus, gpusErr := reservation.FromEnv(task.GetDeviceEnv())
 	if err := cmp.Or(viewErr, addressErr, gpusErr, checkPrograms(config, view)); err != nil {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"net"
 	"net/http"
 	"os"
 	"os/exec"
@@ -39,6 +40,8 @@ const (
 const standInPace = 20 * time.Millisecond
 
 type standIn struct {
+	// key guards the paths under /v1, as vLLM's does.
+	key    string
 	tokens atomic.Int64
 	// busy is held by a stream, and keeps every page waiting.
 	busy sync.RWMutex
@@ -48,7 +51,9 @@ type standIn struct {
 // once local/unloading does not.
 func runStandIn() {
 	flags := flag.NewFlagSet(standInPath, flag.ExitOnError)
-	port, breed := flags.String("port", "", ""), flags.Bool("breed", false, "")
+	port, socket, breed := flags.String("port", "", ""), flags.String("socket", "", ""), flags.Bool("breed", false, "")
+	s := &standIn{key: os.Getenv("VLLM_API_KEY")}
+	flags.StringVar(&s.key, "api-key", s.key, "")
 	_ = flags.Parse(os.Args[1:])
 	if *breed {
 		child := exec.Command("sh", "-c", "sleep 1000 & exec sleep 1000")
@@ -57,7 +62,15 @@ func runStandIn() {
 	}
 	terminated := make(chan os.Signal, 1)
 	signal.Notify(terminated, syscall.SIGTERM)
-	go func() { panic(http.ListenAndServe("127.0.0.1:"+*port, new(standIn))) }()
+	network, addr := "tcp", "127.0.0.1:"+*port
+	if *socket != "" {
+		network, addr = "unix", *socket
+	}
+	listener, err := net.Listen(network, addr)
+	if err != nil {
+		panic(err)
+	}
+	go func() { panic(http.Serve(listener, s)) }()
 	fmt.Println("loading the model")
 	<-terminated
 	fmt.Println("unloading the model")
@@ -72,6 +85,10 @@ func exists(path string) bool {
 }
 
 func (s *standIn) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if s.key != "" && strings.HasPrefix(r.URL.Path, "/v1") && r.Header.Get("Authorization") != "Bearer "+s.key {
+		w.WriteHeader(http.StatusUnauthorized)
+		return
+	}
 	if r.Method == http.MethodPost {
 		s.call(w, r)
 		return
@@ -163,14 +180,29 @@ func (f *fixture) calling(call string) <-chan error {
 	return result
 }
 
-// wantGiven checks the stand-in's arguments, and its variables as NAME=VALUE.
-func (f *fixture) wantGiven(wants ...string) {
+// given returns the stand-in's arguments, and its variables as NAME=VALUE.
+func (f *fixture) given() (given []string) {
 	f.t.Helper()
 	resp, err := f.request(http.MethodGet, replica.ModelsPath, "")
 	must(f.t, err)
 	defer resp.Body.Close()
-	var given []string
 	must(f.t, json.NewDecoder(resp.Body).Decode(&given))
+	return given
+}
+
+func (f *fixture) givenVariable(name string) string {
+	f.t.Helper()
+	for _, word := range f.given() {
+		if value, ok := strings.CutPrefix(word, name+"="); ok {
+			return value
+		}
+	}
+	return ""
+}
+
+func (f *fixture) wantGiven(wants ...string) {
+	f.t.Helper()
+	given := f.given()
 	for _, want := range wants {
 		if !slices.Contains(given, want) {
 			f.t.Errorf("the server was given %q, want %q among them", given, want)

@@ -10,7 +10,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/nomad-caravan/caravan/driver/internal/buildcache"
 	"github.com/nomad-caravan/caravan/driver/internal/cgroup"
 	"github.com/nomad-caravan/caravan/driver/internal/lifecycle"
 	"github.com/nomad-caravan/caravan/driver/internal/supervisor"
@@ -76,6 +75,8 @@ func (p *plugin) ensureSupervisor(ctx context.Context, config *pb.TaskConfig, h 
 		return refuse(h, record.Failure)
 	}
 
+	p.launching.Lock()
+	defer p.launching.Unlock()
 	spec, err := p.spec(config, h)
 	if err != nil {
 		return status.Error(codes.InvalidArgument, err.Error())
@@ -88,19 +89,21 @@ func (p *plugin) ensureSupervisor(ctx context.Context, config *pb.TaskConfig, h 
 
 // launch makes the files that a spec counts on, and starts its supervisor.
 func (p *plugin) launch(config *pb.TaskConfig, spec supervisor.Spec) error {
+	if err := keepUser(config, spec.Sandbox.User); err != nil {
+		return fmt.Errorf("keep the task's user: %w", err)
+	}
 	if err := errors.Join(spec.Dir.Reset(), os.MkdirAll(spec.GPULocks, 0o711)); err != nil {
 		return err
 	}
-	if dns := resolvConf(config.GetDns()); dns != nil {
+	if dns := p.resolvConf(config); dns != nil {
 		if err := writeReadable(spec.Dir.File(resolvConfName), dns); err != nil {
 			return err
 		}
 	}
-	cache := p.cache(config)
-	if err := cache.Make(cacheOwner(config, spec.Sandbox.User)); err != nil {
+	if err := p.makeCache(config, spec); err != nil {
 		return fmt.Errorf("make the build cache: %w", err)
 	}
-	if err := cache.Trim(); err != nil {
+	if err := p.cache(config).Trim(); err != nil {
 		p.log.Warn("could not trim the build cache", "error", err)
 	}
 	return supervisor.Start(spec)
@@ -109,10 +112,6 @@ func (p *plugin) launch(config *pb.TaskConfig, spec supervisor.Spec) error {
 // writeReadable writes a file that every user can read, whatever the umask.
 func writeReadable(path string, data []byte) error {
 	return errors.Join(os.WriteFile(path, data, 0o644), os.Chmod(path, 0o644))
-}
-
-func (p *plugin) cache(config *pb.TaskConfig) buildcache.Cache {
-	return buildcache.Cache{Dir: nodeFolder(config, "builds"), MaxBytes: int64(p.config.BuildCacheMB) << 20}
 }
 
 func newHandle(config *pb.TaskConfig) handle {

@@ -4,15 +4,13 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 
-	"github.com/nomad-caravan/caravan/driver/internal/buildcache"
 	"github.com/nomad-caravan/caravan/driver/internal/engine"
 	"github.com/nomad-caravan/caravan/driver/internal/sandbox"
 	"github.com/nomad-caravan/caravan/driver/internal/supervisor"
+	"github.com/nomad-caravan/caravan/driver/internal/taskconfig"
 	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
 )
 
@@ -31,20 +29,18 @@ const (
 	rootCache = "/.caravan/builds"
 )
 
-const resolvConfName = "resolv.conf"
-
-func (p *plugin) view(task *pb.TaskConfig, dir supervisor.Dir, tools engine.Tools) (view, error) {
+func (p *plugin) view(task *pb.TaskConfig, config taskconfig.Config, dir supervisor.Dir, tools engine.Tools) (view, error) {
 	if p.landlock() == 0 && !p.config.AllowNoLandlock {
 		return view{}, errors.New(noLandlock)
 	}
-	user, userErr := p.user(task.GetUser())
+	user, userErr := p.user(task)
 	cpus, cpusErr := parseCPUs(task.GetResources().GetLinux().GetCpusetCpus())
 	if err := cmp.Or(userErr, cpusErr); err != nil {
 		return view{}, err
 	}
 	v := view{folders: slices.Clone(p.config.AllowPaths), Spec: sandbox.Spec{
 		User:     user,
-		Landlock: p.landlock() > 0,
+		Landlock: p.landlockFor(config),
 		OwnRoot:  p.ownRoot(),
 		Network:  task.GetNetworkIsolation().GetPath(),
 		CPUs:     cpus,
@@ -59,53 +55,56 @@ func (p *plugin) view(task *pb.TaskConfig, dir supervisor.Dir, tools engine.Tool
 	for _, device := range task.GetDevices() {
 		v.Grants = append(v.Grants, sandbox.Grant{Path: device.GetHostPath(), Access: sandbox.Use})
 	}
-	cache := p.cache(task).Path(cacheOwner(task, user))
+	cache, err := p.cachePath(task, user)
+	if err != nil {
+		return view{}, err
+	}
 	if !v.OwnRoot {
 		return v, v.useHostPaths(task, cache)
 	}
-	v.useOwnRoot(task, dir, cache)
+	v.useOwnRoot(task, cache)
+	if p.resolvConf(task) != nil {
+		v.Mounts = append(v.Mounts, sandbox.Grant{Path: "/etc/resolv.conf", Source: dir.File(resolvConfName), Access: sandbox.Read})
+	}
 	return v, v.addVolumes(task.GetMounts())
 }
 
-func (p *plugin) user(name string) (sandbox.User, error) {
-	user, err := sandbox.LookupUser(name)
-	if err != nil {
-		return user, fmt.Errorf("user: %w", err)
+// landlockFor returns the version of Landlock's ABI that confines a task. The first
+// forbids every rename between folders, and vLLM's compiler cannot do without them.
+func (p *plugin) landlockFor(config taskconfig.Config) int {
+	if p.landlock() == 1 && p.config.AllowNoLandlock && config.Server != nil {
+		return 0
 	}
-	if user.UID == 0 && !p.config.AllowRoot {
-		return user, fmt.Errorf("user: %q is refused, unless the plugin's config sets allow_root = true", name)
-	}
-	if info, err := os.Stat(sandbox.Self); err == nil && user.UID != os.Geteuid() && info.Mode()&0o001 == 0 {
-		return user, fmt.Errorf("user: %s cannot run the plugin's file, whose mode is %#o; make it 0755", user.Name, info.Mode().Perm())
-	}
-	return user, nil
+	return p.landlock()
 }
 
-func cacheOwner(task *pb.TaskConfig, user sandbox.User) buildcache.Owner {
-	return buildcache.Owner{
-		Namespace: task.GetNamespace(), Job: task.GetJobId(), Group: task.GetTaskGroupName(), Task: task.GetName(),
-		UID: user.UID, GID: user.GID,
-	}
-}
-
-// Both kinds of view name only folders whose parents the task cannot write to,
-// so that it cannot swap one for a link before its next start.
+// A task could swap a folder for a link before its next start, if it can write to
+// the parent. So both kinds of view name such a folder only with NoFollow.
+//
+// Nomad before 2.0.1 follows a link that takes the place of the allocation's logs
+// folder or of a pipe in it (CVE-2026-6959), so neither view lets a task make one.
 
 func (v *view) useHostPaths(task *pb.TaskConfig, cache string) error {
 	v.Dir, v.cache = taskFolder(task), cache
 	v.folders = append(v.folders, v.Dir, sharedFolder(task))
-	v.Grants = append(v.Grants, sandbox.All(sandbox.Write, v.Dir, sharedFolder(task), cache)...)
+	v.Grants = append(v.Grants, sandbox.All(sandbox.Write, v.Dir, cache)...)
+	// Landlock cannot leave the logs out of a grant of their parent.
+	v.Grants = append(v.Grants,
+		sandbox.Grant{Path: sharedFolder(task), Access: sandbox.Add},
+		sandbox.Grant{Path: filepath.Join(sharedFolder(task), "data"), Access: sandbox.Write, NoFollow: true},
+		sandbox.Grant{Path: filepath.Join(sharedFolder(task), "tmp"), Access: sandbox.Write, NoFollow: true},
+	)
 	const needsRoot = "needs an agent that runs as root and may mount, on Linux 5.12 or later"
 	switch {
 	case len(task.GetMounts()) > 0:
 		return errors.New("volume_mount: " + needsRoot + "; allow_paths works under any")
-	case resolvConf(task.GetDns()) != nil:
+	case hasDNSBlock(task):
 		return errors.New("network.dns: " + needsRoot)
 	}
 	return nil
 }
 
-func (v *view) useOwnRoot(task *pb.TaskConfig, dir supervisor.Dir, cache string) {
+func (v *view) useOwnRoot(task *pb.TaskConfig, cache string) {
 	v.Dir, v.cache = rootTask, rootCache
 	v.folders = append(v.folders, rootTask, rootAlloc, "/local", "/secrets")
 	v.Links = sandbox.SystemLinks()
@@ -122,10 +121,8 @@ func (v *view) useOwnRoot(task *pb.TaskConfig, dir supervisor.Dir, cache string)
 		// Nomad keeps a Vault token there that the job asked not to be given.
 		{Path: rootTask + "/private", Access: sandbox.Hide},
 		{Path: rootAlloc, Source: sharedFolder(task), Access: sandbox.Write},
+		{Path: rootAlloc + "/logs", Source: filepath.Join(sharedFolder(task), "logs"), Access: sandbox.Read, NoFollow: true},
 		{Path: rootCache, Source: cache, Access: sandbox.Write},
-	}
-	if resolvConf(task.GetDns()) != nil {
-		v.Mounts = append(v.Mounts, sandbox.Grant{Path: "/etc/resolv.conf", Source: dir.File(resolvConfName), Access: sandbox.Read})
 	}
 }
 
@@ -144,32 +141,14 @@ func (v *view) addVolumes(mounts []*pb.Mount) error {
 		if slices.Contains([]string{"/", rootTask, rootAlloc}, volume.Path) {
 			return fmt.Errorf("volume_mount.destination: %q would hide the task's own folders", m.GetTaskPath())
 		}
+		if v.User.Dynamic && needsNobody(volume) {
+			return fmt.Errorf(`volume_mount: %s belongs to nobody, and tasks now have users of their own; `+
+				`set user = "nobody" in the task, or open the volume to other users`, m.GetHostPath())
+		}
 		volumes, v.folders = append(volumes, volume), append(v.folders, volume.Path)
 	}
 	// A volume comes before those that lie within it.
 	slices.SortFunc(volumes, func(a, b sandbox.Grant) int { return cmp.Compare(a.Path, b.Path) })
 	v.Mounts = append(v.Mounts, volumes...)
 	return nil
-}
-
-// resolvConf returns the file for a group's dns block, or nil if it has none.
-func resolvConf(dns *pb.DNSConfig) (file []byte) {
-	servers := dns.GetServers()
-	if len(servers)+len(dns.GetSearches())+len(dns.GetOptions()) == 0 {
-		return nil
-	}
-	if len(servers) == 0 {
-		file, _ = os.ReadFile("/etc/resolv.conf") // A host may have none. Later lines win.
-		file = append(file, '\n')
-	}
-	for _, server := range servers {
-		file = fmt.Appendf(file, "nameserver %s\n", server)
-	}
-	if searches := dns.GetSearches(); len(searches) > 0 {
-		file = fmt.Appendf(file, "search %s\n", strings.Join(searches, " "))
-	}
-	for _, option := range dns.GetOptions() {
-		file = fmt.Appendf(file, "options %s\n", option)
-	}
-	return file
 }

@@ -110,7 +110,7 @@ job "llama-cpp" {
         server {
           command = concat([
             var.program, "--model", var.model, "--alias", var.name,
-            "--host", "127.0.0.1", "--port", "$PORT",
+            "--host", "$SOCKET",
             "--parallel", var.slots, "--ctx-size", var.slots * var.context,
             # Its default is 8 GiB, whatever the task's limit.
             "--cache-ram", floor(var.memory / 4),

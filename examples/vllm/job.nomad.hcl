@@ -98,7 +98,7 @@ job "vllm" {
         server {
           command = concat([
             var.program, "serve", var.model, "--served-model-name", var.name,
-            "--host", "127.0.0.1", "--port", "$PORT",
+            "--uds", "$SOCKET",
             "--max-num-seqs", var.slots, "--enable-prompt-tokens-details",
             # Caravan reads its metrics each second, which would fill its log.
             "--disable-uvicorn-access-log",

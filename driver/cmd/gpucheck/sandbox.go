@@ -37,7 +37,7 @@ func (m *machine) confined(name string, env ...string) error {
 	if err != nil {
 		return err
 	}
-	spec := sandbox.Spec{User: user, Dir: home, Landlock: sandbox.LandlockABI() > 0, OwnRoot: sandbox.CanMount(), LibraryPath: tools.LibraryPath}
+	spec := sandbox.Spec{User: user, Dir: home, Landlock: sandbox.LandlockABI(), OwnRoot: sandbox.CanMount(), LibraryPath: tools.LibraryPath}
 	spec.Grants = slices.Concat(
 		sandbox.System(spec.OwnRoot),
 		sandbox.Library(append(tools.NVRTCs(), tools.CUDADriver, tools.ONNXRuntime)...),

@@ -21,9 +21,11 @@ const (
 	// fileRights are all that Landlock accepts for something that is not a folder.
 	fileRights  = useRights &^ unix.LANDLOCK_ACCESS_FS_READ_DIR
 	writeRights = ^uint64(unix.LANDLOCK_ACCESS_FS_MAKE_CHAR | unix.LANDLOCK_ACCESS_FS_MAKE_BLOCK)
+	// Without REFER nothing comes in from another folder, such as one that holds links.
+	addRights = writeRights &^ (unix.LANDLOCK_ACCESS_FS_MAKE_SYM | unix.LANDLOCK_ACCESS_FS_REMOVE_DIR | unix.LANDLOCK_ACCESS_FS_REFER)
 )
 
-var rights = map[Access]uint64{Read: readRights, Use: useRights, Write: writeRights, Scratch: writeRights}
+var rights = map[Access]uint64{Read: readRights, Use: useRights, Write: writeRights, Add: addRights, Scratch: writeRights}
 
 // LandlockABI returns the version of the kernel's Landlock, or 0 if it has none.
 func LandlockABI() int {
@@ -60,7 +62,7 @@ type ruleset struct {
 
 // restrict confines the calling thread to the grants, the mounts and this program.
 func (s Spec) restrict(self *os.File) error {
-	attr := restrictions(LandlockABI())
+	attr := restrictions(s.Landlock)
 	fd, _, errno := unix.Syscall(unix.SYS_LANDLOCK_CREATE_RULESET, uintptr(unsafe.Pointer(&attr)), unsafe.Sizeof(attr), 0)
 	if errno != 0 {
 		return fmt.Errorf("create a Landlock ruleset: %w", errno)
@@ -70,10 +72,10 @@ func (s Spec) restrict(self *os.File) error {
 	rules := ruleset{fd: fd, handled: attr.Handled_access_fs}
 	err := rules.allow(self, readRights)
 	if s.OwnRoot {
-		err = errors.Join(err, rules.allowPath("/", unix.LANDLOCK_ACCESS_FS_READ_DIR))
+		err = errors.Join(err, rules.allowPath("/", 0, unix.LANDLOCK_ACCESS_FS_READ_DIR))
 	}
 	for _, g := range slices.Concat(s.Grants, s.Mounts) {
-		err = errors.Join(err, rules.allowPath(g.Path, rights[g.Access]))
+		err = errors.Join(err, rules.allowPath(g.Path, g.openFlags(), rights[g.Access]))
 	}
 	if err != nil {
 		return err
@@ -84,11 +86,18 @@ func (s Spec) restrict(self *os.File) error {
 	return nil
 }
 
-func (r ruleset) allowPath(path string, rights uint64) error {
+func (g Grant) openFlags() int {
+	if g.NoFollow {
+		return unix.O_NOFOLLOW | unix.O_DIRECTORY
+	}
+	return 0
+}
+
+func (r ruleset) allowPath(path string, flags int, rights uint64) error {
 	if rights == 0 {
 		return nil
 	}
-	f, err := os.OpenFile(path, unix.O_PATH, 0)
+	f, err := os.OpenFile(path, unix.O_PATH|flags, 0)
 	if unreachable(err) {
 		return nil
 	}

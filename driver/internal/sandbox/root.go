@@ -90,7 +90,11 @@ func (g Grant) detach() (*os.File, error) {
 	case Scratch:
 		return emptyFolder("1777")
 	}
-	fd, err := unix.OpenTree(unix.AT_FDCWD, g.Source, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_RECURSIVE)
+	flags := uint(unix.OPEN_TREE_CLONE | unix.OPEN_TREE_CLOEXEC | unix.AT_RECURSIVE)
+	if g.NoFollow {
+		flags |= unix.AT_SYMLINK_NOFOLLOW
+	}
+	fd, err := unix.OpenTree(unix.AT_FDCWD, g.Source, flags)
 	if err != nil {
 		return nil, err
 	}
@@ -153,6 +157,9 @@ func (m mount) attach(root *os.Root) error {
 	source, err := m.tree.Stat()
 	if err != nil {
 		return err
+	}
+	if m.NoFollow && !source.IsDir() {
+		return errors.New("something else has taken the folder's place")
 	}
 	if _, err := root.Stat(name); errors.Is(err, fs.ErrNotExist) {
 		if m.Access == Hide {

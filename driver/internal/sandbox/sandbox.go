@@ -32,6 +32,7 @@ const (
 	Read                  // read and execute
 	Use                   // also write to the files and devices that are there
 	Write                 // also create and remove
+	Add                   // as Write, but it makes no symbolic link and neither moves nor removes a folder
 )
 
 // Grant gives a task a file or a folder.
@@ -43,14 +44,17 @@ type Grant struct {
 	Source string `json:",omitempty"`
 	// Private keeps out what the host later mounts beneath Source.
 	Private bool `json:",omitempty"`
+	// NoFollow is for a folder whose parent a task can write to. A link in its place leads nowhere.
+	NoFollow bool `json:",omitempty"`
 }
 
 // Spec describes a sandbox.
 type Spec struct {
 	User User
 	// Dir is the working folder.
-	Dir      string
-	Landlock bool
+	Dir string
+	// Landlock is the version of its ABI to use, or 0 for none.
+	Landlock int
 	// Grants keep the paths that they have on the host. Absent ones are left out.
 	Grants []Grant
 	// LibraryPath is where [Self] looks for libraries, after the folders in its
@@ -68,6 +72,16 @@ type Spec struct {
 	Network string
 	// CPUs are the only ones to run on, if there are any.
 	CPUs []int
+}
+
+// HostPath returns where the host has a folder that the task is granted at path.
+func (s Spec) HostPath(path string) string {
+	for _, m := range s.Mounts {
+		if m.Path == path {
+			return m.Source
+		}
+	}
+	return path
 }
 
 // Sandbox is a confined thread. It lasts as long as the process.
@@ -131,7 +145,7 @@ func (s Spec) enter() error {
 	if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
 		return fmt.Errorf("give up new privileges: %w", err)
 	}
-	if s.Landlock {
+	if s.Landlock > 0 {
 		return s.restrict(self)
 	}
 	return nil

@@ -32,7 +32,7 @@ func (c *Config) Validate() error {
 	_, pathErr := url.ParseRequestURI(c.ReadyPath)
 	switch {
 	case len(c.Command) == 0 || c.Command[0] == "":
-		return errors.New(`server.command: want a program and its arguments, as in ["llama-server", "--port", "$PORT"]`)
+		return errors.New(`server.command: want a program and its arguments, as in ["llama-server", "--host", "$SOCKET"]`)
 	case pathErr != nil || !strings.HasPrefix(c.ReadyPath, "/") || strings.Contains(c.ReadyPath, " "):
 		return fmt.Errorf(`server.ready_path: got %q, want a path such as "/health"`, c.ReadyPath)
 	case c.Slots < 1 || c.Slots > replica.MaxSlots:

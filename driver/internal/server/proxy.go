@@ -4,23 +4,21 @@ import (
 	"context"
 	"errors"
 	"io"
-	"net"
 	"net/http"
 	"net/http/httputil"
 
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/nomad-caravan/caravan/driver/internal/meter"
-	"github.com/nomad-caravan/caravan/internal/http1"
 )
 
-func newServer(addr string, m *meter.Meter, log hclog.Logger) *Server {
-	s := &Server{addr: addr, meter: m, log: log}
-	// No connection is kept. It would hold one of llama-server's few threads, and
-	// could be closed under a call that cannot safely be sent again.
-	s.transport = &http1.Client{Dial: func(ctx context.Context) (net.Conn, error) { return new(net.Dialer).DialContext(ctx, "tcp", addr) }}
+func newServer(at endpoint, key string, m *meter.Meter, log hclog.Logger) *Server {
+	s := &Server{endpoint: at, key: key, meter: m, log: log}
 	s.proxy = &httputil.ReverseProxy{
-		Rewrite:      func(r *httputil.ProxyRequest) { r.Out.URL.Scheme, r.Out.URL.Host, r.Out.Host = "http", addr, addr },
+		Rewrite: func(r *httputil.ProxyRequest) {
+			r.Out.URL.Scheme, r.Out.URL.Host, r.Out.Host = "http", at.host, at.host
+			s.authorize(r.Out)
+		},
 		Transport:    roundTripFunc(s.roundTrip),
 		BufferPool:   smallBuffers{},
 		ErrorHandler: s.hangUp,

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"net"
 	"net/http"
 	"net/http/httputil"
 	"os"
@@ -36,14 +35,15 @@ const (
 
 // Server is a running server: an [engine.Running], and an [http.Handler] for its calls.
 type Server struct {
-	loaded    replica.Loaded
-	addr      string
-	process   *os.Process
-	exited    context.Context
-	transport http.RoundTripper
-	proxy     *httputil.ReverseProxy
-	meter     *meter.Meter
-	log       hclog.Logger
+	endpoint
+	// key is sent with every request, unless it is empty.
+	key     string
+	loaded  replica.Loaded
+	process *os.Process
+	exited  context.Context
+	proxy   *httputil.ReverseProxy
+	meter   *meter.Meter
+	log     hclog.Logger
 }
 
 // Start runs the command, and returns once the server is ready. From then on
@@ -54,13 +54,13 @@ func (c *Config) Start(ctx context.Context, host engine.Host, m *meter.Meter, ha
 	if err != nil {
 		return nil, err
 	}
-	addr, err := freeAddress()
+	at, err := newEndpoint(c.Command, variables)
 	if err != nil {
 		return nil, err
 	}
-	_, variables[portVariable], _ = net.SplitHostPort(addr)
+	cache := openCache(host.CacheDir, variables)
 
-	s := newServer(addr, m, host.Log)
+	s := newServer(at, newKey(c.Command, variables), m, host.Log)
 	s.loaded = replica.Loaded{Engine: "server", Backend: "cpu", Slots: c.Slots}
 	if gpus := host.GPUs; len(gpus.UUIDs) > 0 {
 		s.loaded.Backend, s.loaded.Device = "cuda", &replica.Device{UUID: gpus.UUIDs[0], ShareGiB: gpus.ShareGiB}
@@ -69,40 +69,44 @@ func (c *Config) Start(ctx context.Context, host engine.Host, m *meter.Meter, ha
 		return nil, fmt.Errorf("server.command: %w", err)
 	}
 	if err := s.awaitReady(ctx, c.ReadyPath); err != nil {
+		if ctx.Err() == nil {
+			cache.discard()
+			err = explainRenames(err)
+		}
 		return nil, err
 	}
+	s.dropRefusedKey(ctx)
 	go s.watchCounters(s.exited, hangTimeout/readingsPerTimeout)
 	return s, nil
 }
 
-func freeAddress() (string, error) {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		return "", fmt.Errorf("find a port for the server: %w", err)
-	}
-	return listener.Addr().String(), listener.Close()
-}
-
 const (
 	portVariable     = "PORT"
+	socketVariable   = "SOCKET"
 	fractionVariable = "GPU_MEMORY_FRACTION"
 )
 
 var variable = regexp.MustCompile(`\$\w+|\$\{\w+\}`)
 
-// expand fills in $PORT and $GPU_MEMORY_FRACTION. Every other dollar sign is the
-// user's, and may be meant for a shell or a chat template.
+// expand fills in $SOCKET, $PORT and $GPU_MEMORY_FRACTION. Every other dollar sign
+// is the user's, and may be meant for a shell or a chat template.
 func expand(command []string, variables map[string]string) []string {
 	command = slices.Clone(command)
 	for i, word := range command {
 		command[i] = variable.ReplaceAllStringFunc(word, func(text string) string {
-			if name := strings.Trim(text, "${}"); name == portVariable || name == fractionVariable {
+			if name := strings.Trim(text, "${}"); name == socketVariable || name == portVariable || name == fractionVariable {
 				return variables[name]
 			}
 			return text
 		})
 	}
 	return command
+}
+
+func mentions(command []string, name string) bool {
+	return slices.ContainsFunc(variable.FindAllString(strings.Join(command, " "), -1), func(text string) bool {
+		return strings.Trim(text, "${}") == name
+	})
 }
 
 // launch leaves the server in the worker's process group, so that killing one kills both.
@@ -173,15 +177,19 @@ const maxPageBytes = 16 << 20
 func (s *Server) get(ctx context.Context, path string) ([]byte, error) {
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+s.addr+path, nil)
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+s.host+path, nil)
 	if err != nil {
 		return nil, err
 	}
+	s.authorize(req)
 	resp, err := s.transport.RoundTrip(req)
 	if err != nil {
-		return nil, fmt.Errorf("GET %s on $PORT: %w", path, err)
+		return nil, fmt.Errorf("GET %s on $%s: %w", path, s.variable, err)
 	}
 	defer resp.Body.Close()
+	if resp.StatusCode == http.StatusUnauthorized {
+		return nil, fmt.Errorf("GET %s: %w", path, errUnauthorized)
+	}
 	if !succeeded(resp) {
 		return nil, fmt.Errorf("GET %s: %s", path, resp.Status)
 	}

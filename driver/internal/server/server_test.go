@@ -47,7 +47,7 @@ func post(ctx context.Context, t *testing.T, server http.HandlerFunc) (*http.Res
 		t.Fatal(err)
 	}
 	behind := httptest.NewServer(server)
-	front := httptest.NewServer(newServer(behind.Listener.Addr().String(), m, hclog.NewNullLogger()))
+	front := httptest.NewServer(newServer(portEndpoint(behind.Listener.Addr().String()), "", m, hclog.NewNullLogger()))
 	t.Cleanup(func() {
 		front.Close()
 		behind.Close()

@@ -444,8 +444,10 @@ type Capabilities struct {
 	FsIsolation           FSIsolation            `protobuf:"varint,3,opt,name=fs_isolation,json=fsIsolation,proto3,enum=hashicorp.nomad.plugins.drivers.proto.FSIsolation" json:"fs_isolation,omitempty"`
 	NetworkIsolationModes []NetMode              `protobuf:"varint,4,rep,packed,name=network_isolation_modes,json=networkIsolationModes,proto3,enum=hashicorp.nomad.plugins.drivers.proto.NetMode" json:"network_isolation_modes,omitempty"`
 	MountConfigs          MountSupport           `protobuf:"varint,6,opt,name=mount_configs,json=mountConfigs,proto3,enum=hashicorp.nomad.plugins.drivers.proto.MountSupport" json:"mount_configs,omitempty"`
-	unknownFields         protoimpl.UnknownFields
-	sizeCache             protoimpl.SizeCache
+	// From Nomad 1.8, a task that names no user then comes with one such as "nomad-80123".
+	DynamicWorkloadUsers bool `protobuf:"varint,9,opt,name=dynamic_workload_users,json=dynamicWorkloadUsers,proto3" json:"dynamic_workload_users,omitempty"`
+	unknownFields        protoimpl.UnknownFields
+	sizeCache            protoimpl.SizeCache
 }
 
 func (x *Capabilities) Reset() {
@@ -511,6 +513,13 @@ func (x *Capabilities) GetMountConfigs() MountSupport {
 		return x.MountConfigs
 	}
 	return MountSupport_MOUNT_SUPPORT_ANY
+}
+
+func (x *Capabilities) GetDynamicWorkloadUsers() bool {
+	if x != nil {
+		return x.DynamicWorkloadUsers
+	}
+	return false
 }
 
 type DriverFingerprint struct {
@@ -2718,13 +2727,14 @@ const file_driver_proto_rawDesc = "" +
 	"\n" +
 	"\fdriver.proto\x12%hashicorp.nomad.plugins.drivers.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\fshared.proto\"o\n" +
 	"\x14CapabilitiesResponse\x12W\n" +
-	"\fcapabilities\x18\x01 \x01(\v23.hashicorp.nomad.plugins.drivers.proto.CapabilitiesR\fcapabilities\"\xde\x02\n" +
+	"\fcapabilities\x18\x01 \x01(\v23.hashicorp.nomad.plugins.drivers.proto.CapabilitiesR\fcapabilities\"\x94\x03\n" +
 	"\fCapabilities\x12!\n" +
 	"\fsend_signals\x18\x01 \x01(\bR\vsendSignals\x12\x12\n" +
 	"\x04exec\x18\x02 \x01(\bR\x04exec\x12U\n" +
 	"\ffs_isolation\x18\x03 \x01(\x0e22.hashicorp.nomad.plugins.drivers.proto.FSIsolationR\vfsIsolation\x12f\n" +
 	"\x17network_isolation_modes\x18\x04 \x03(\x0e2..hashicorp.nomad.plugins.drivers.proto.NetModeR\x15networkIsolationModes\x12X\n" +
-	"\rmount_configs\x18\x06 \x01(\x0e23.hashicorp.nomad.plugins.drivers.proto.MountSupportR\fmountConfigs\"\xe5\x02\n" +
+	"\rmount_configs\x18\x06 \x01(\x0e23.hashicorp.nomad.plugins.drivers.proto.MountSupportR\fmountConfigs\x124\n" +
+	"\x16dynamic_workload_users\x18\t \x01(\bR\x14dynamicWorkloadUsers\"\xe5\x02\n" +
 	"\x11DriverFingerprint\x12h\n" +
 	"\n" +
 	"attributes\x18\x01 \x03(\v2H.hashicorp.nomad.plugins.drivers.proto.DriverFingerprint.AttributesEntryR\n" +

@@ -1,0 +1,62 @@
+package driver
+
+import (
+	"fmt"
+	"net/netip"
+	"os"
+	"strings"
+
+	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
+)
+
+const resolvConfName = "resolv.conf"
+
+func hasDNSBlock(task *pb.TaskConfig) bool {
+	dns := task.GetDns()
+	return len(dns.GetServers())+len(dns.GetSearches())+len(dns.GetOptions()) > 0
+}
+
+// resolvConf returns the task's own file, or nil if it is to have the host's.
+func (p *plugin) resolvConf(task *pb.TaskConfig) (file []byte) {
+	dns := task.GetDns()
+	if len(dns.GetServers()) == 0 && task.GetNetworkIsolation().GetPath() != "" {
+		file = p.bridgeResolvConf()
+	}
+	if len(dns.GetServers()) == 0 && file == nil && hasDNSBlock(task) {
+		file, _ = os.ReadFile(p.resolvConfs[0]) // A host may have none. Later lines win.
+		file = append(file, '\n')
+	}
+	for _, server := range dns.GetServers() {
+		file = fmt.Appendf(file, "nameserver %s\n", server)
+	}
+	if searches := dns.GetSearches(); len(searches) > 0 {
+		file = fmt.Appendf(file, "search %s\n", strings.Join(searches, " "))
+	}
+	for _, option := range dns.GetOptions() {
+		file = fmt.Appendf(file, "options %s\n", option)
+	}
+	return file
+}
+
+// bridgeResolvConf returns the first of the host's files that names a server which a
+// bridged task can reach, without the servers on the host's loopback address.
+func (p *plugin) bridgeResolvConf() []byte {
+	for _, path := range p.resolvConfs {
+		text, _ := os.ReadFile(path) // A host may lack either.
+		var file []byte
+		reachable := false
+		for line := range strings.Lines(string(text)) {
+			if fields := strings.Fields(line); len(fields) > 1 && fields[0] == "nameserver" {
+				if addr, err := netip.ParseAddr(fields[1]); err != nil || addr.IsLoopback() {
+					continue
+				}
+				reachable = true
+			}
+			file = append(file, line...)
+		}
+		if reachable {
+			return append(file, '\n')
+		}
+	}
+	return nil
+}
