@@ -193,7 +193,7 @@ func (c *check) run(ctx context.Context, e engine.Engine, inputs []tensor.Tensor
 func (c *check) tryRows(ctx context.Context, out io.Writer, config *kernel.Config, host engine.Host) error {
 	const unlimited = 24 * time.Hour
 	task := taskconfig.Config{Kernel: config, Config: lifecycle.Config{ReadyTimeout: unlimited, HangTimeout: c.timeout}}
-	verdict, _, err := trial.Trial{Config: task, Host: host}.Run(ctx)
+	verdict, err := trial.Trial{Config: task, Host: host}.Run(ctx)
 	if verdict.NaN != "" {
 		fmt.Fprintf(out, "  Warning: %s\n", verdict.NaN)
 	}

@@ -62,8 +62,8 @@ type trials struct {
 	// largest is the most rows in any batch.
 	largest int
 
-	first  row  // of all answers
-	varied bool // some answer has differed from the first
+	first  row  // of the answers that held at every place
+	varied bool // another of those has differed from it
 	nan    string
 }
 
@@ -99,7 +99,7 @@ func (t *trials) all() (err error) {
 			continue
 		}
 		// A row that the model refuses reaches no neighbour.
-		if err := t.tryExtreme(v); isDependence(err) {
+		if err := t.tryExtreme(v.over(t.ordinary)); isDependence(err) {
 			return err
 		}
 	}
@@ -112,18 +112,11 @@ func isDependence(err error) bool {
 }
 
 func (t *trials) tryOrdinary() error {
-	rows := t.ordinary.rows(t.random, t.Inputs, loneRows)
-	var alone []row
-	for _, r := range rows {
-		answers, err := t.run([]row{r})
-		if err != nil {
-			return err
-		}
-		alone = append(alone, answers[0])
+	lone, err := t.drawAlone(t.ordinary)
+	if err != nil {
+		return err
 	}
-	t.noteNaN(t.ordinary, alone)
-
-	rowBytes := tensor.TotalBytes(rows[0]) + tensor.TotalBytes(alone[0])
+	rowBytes := tensor.TotalBytes(lone.rows[0]) + tensor.TotalBytes(lone.answers[0])
 	t.largest = min(t.MaxRows, max(2, batchBytes/max(1, rowBytes)))
 	if t.Proven {
 		t.largest = min(t.largest, fewRows)
@@ -136,61 +129,71 @@ func (t *trials) tryOrdinary() error {
 		if err := t.tryNeighbours(base, t.ordinary.rows(t.random, t.Inputs, size), "other rows"); err != nil {
 			return err
 		}
-		if err := t.tryPlaces(rows, alone, size); err != nil {
+		if err := t.tryPlaces(lone, size); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// tryPlaces puts each of the rows at every place of a batch, and compares it with its answer alone.
-func (t *trials) tryPlaces(rows, alone []row, size int) error {
-	changed := make([]int, size)
-	for shift := range rows {
-		var batch []row
-		for place := range size {
-			batch = append(batch, rows[(place+shift)%len(rows)])
-		}
-		answers, err := t.run(batch)
-		if err != nil || t.Proven {
-			return err
-		}
-		for place, answer := range answers {
-			name := otherPlace.differing(alone[(place+shift)%len(rows)], answer)
-			if name == "" {
-				continue
-			}
-			changed[place]++
-			if changed[place] > len(rows)/2 {
-				return dependencef("output %q differs between a row that runs alone and the same row as number %d of %d", name, place+1, size)
-			}
-		}
-	}
-	return nil
-}
-
-// tryExtreme puts extreme rows among ordinary ones, and then the reverse.
+// tryExtreme puts extreme rows among ordinary ones, and then tries them as those were.
 func (t *trials) tryExtreme(v values) error {
 	size := min(fewRows, t.largest)
 	calm, err := t.draw(t.ordinary, size)
 	if err != nil {
 		return err
 	}
-	if err := t.tryNeighbours(calm, v.over(t.ordinary).rows(t.random, t.Inputs, size), "rows with "+v.name); err != nil {
+	// Where the graph is the proof, this is enough to show an engine that strays from it.
+	if err := t.tryNeighbours(calm, v.rows(t.random, t.Inputs, size), "rows with "+v.name); err != nil || v.invalid || t.Proven {
 		return err
 	}
-	// A whole number may be an index that is out of range. Its own row's answer is then no evidence.
-	if v.float == nil {
-		return nil
-	}
-	wild, err := t.draw(v.over(t.ordinary), size)
+	wild, err := t.draw(v, size)
 	if err != nil {
 		return err
 	}
-	if !v.overflows {
-		t.noteNaN(v, wild.answers)
+	if err := t.tryNeighbours(wild, calm.rows, "other rows"); err != nil {
+		return err
 	}
-	return t.tryNeighbours(wild, calm.rows, "other rows")
+	lone, err := t.drawAlone(v)
+	if err != nil {
+		return err
+	}
+	return t.tryPlaces(lone, size)
+}
+
+// tryPlaces puts each row that ran alone at every place of a batch.
+func (t *trials) tryPlaces(lone batch, size int) error {
+	if t.Proven {
+		return nil
+	}
+	changed := make([]int, size)
+	for shift := range loneRows {
+		var rows []row
+		for place := range size {
+			rows = append(rows, lone.rows[(place+shift)%loneRows])
+		}
+		answers, err := t.run(rows)
+		if err != nil {
+			return err
+		}
+		for place, answer := range answers {
+			name := otherPlace.differing(lone.answers[(place+shift)%loneRows], answer)
+			if name == "" {
+				continue
+			}
+			changed[place]++
+			if changed[place] > loneRows/2 {
+				return dependencef("output %q differs between a row that runs alone and the same row as number %d of %d", name, place+1, size)
+			}
+		}
+	}
+	for _, answer := range lone.answers {
+		if t.first == nil {
+			t.first = answer
+		}
+		t.varied = t.varied || samePlace.differing(t.first, answer) != ""
+	}
+	return nil
 }
 
 // tryNeighbours keeps some rows of a batch and replaces the rest with others. It chooses
@@ -236,13 +239,28 @@ func (t *trials) rerun(base batch, rows []row, kept func(place int) bool) (strin
 	return name, err
 }
 
-// batch is rows that ran together.
+// batch is rows, and what the model gave for them.
 type batch struct{ rows, answers []row }
 
 func (t *trials) draw(v values, size int) (batch, error) {
 	rows := v.rows(t.random, t.Inputs, size)
 	answers, err := t.run(rows)
 	return batch{rows, answers}, err
+}
+
+// drawAlone runs each of its rows as a batch of one.
+func (t *trials) drawAlone(v values) (lone batch, err error) {
+	for range loneRows {
+		one, err := t.draw(v, 1)
+		if err != nil {
+			return lone, err
+		}
+		lone.rows, lone.answers = append(lone.rows, one.rows...), append(lone.answers, one.answers...)
+		if name := FirstNaN(one.answers[0]); name != "" && t.nan == "" {
+			t.nan = fmt.Sprintf("output %q holds NaN for a row of %s", name, v.name)
+		}
+	}
+	return lone, nil
 }
 
 func (t *trials) run(rows []row) ([]row, error) {
@@ -255,16 +273,5 @@ func (t *trials) run(rows []row) ([]row, error) {
 			return nil, dependencef("output %q does not have a row for each row of input", output.Name)
 		}
 	}
-	answers := split(outputs)
-	if t.first == nil {
-		t.first = answers[0]
-	}
-	t.varied = t.varied || slices.ContainsFunc(answers, func(answer row) bool { return samePlace.differing(t.first, answer) != "" })
-	return answers, nil
-}
-
-func (t *trials) noteNaN(v values, answers []row) {
-	if name := FirstNaN(slices.Concat(answers...)); name != "" && t.nan == "" {
-		t.nan = fmt.Sprintf("output %q holds NaN for a row of %s", name, v.name)
-	}
+	return split(outputs), nil
 }

@@ -51,15 +51,17 @@ func TestDependenceIsFound(t *testing.T) {
 		answer func(x []float64, row int) float64
 		why    string
 	}{
-		"the first row's answer":    {func(x []float64, _ int) float64 { return x[0] }, "other rows share its batch"},
-		"one pair of a full batch":  {func(x []float64, row int) float64 { return x[row] + choose(row == 13, x[min(29, len(x)-1)]-x[row], 0) }, "other rows"},
-		"a trace of the neighbours": {func(x []float64, row int) float64 { return x[row] + 1e-9*x[len(x)-1-row] }, "share its batch"},
-		"only beside a large row":   {func(x []float64, row int) float64 { return choose(slices.Max(x) > 100, 0, x[row]) }, "rows with large values"},
-		"only beside NaN":           {func(x []float64, row int) float64 { return x[row] + 0*x[0] }, "infinities and NaN"},
-		"only in a negative row":    {func(x []float64, row int) float64 { return choose(x[row] < 0, x[0], x[row]) }, "other rows"},
-		"the number of rows":        {func(x []float64, row int) float64 { return x[row] / float64(len(x)) }, "runs alone"},
-		"a row's place":             {func(x []float64, row int) float64 { return x[row] + float64(row/16) }, "number 17 of 32"},
-		"earlier batches":           {func(x []float64, row int) float64 { runs++; return x[row] + runs }, "two runs of the same batch"},
+		"the first row's answer":                  {func(x []float64, _ int) float64 { return x[0] }, "other rows share its batch"},
+		"one pair of a full batch":                {func(x []float64, row int) float64 { return x[row] + choose(row == 13, x[min(29, len(x)-1)]-x[row], 0) }, "other rows"},
+		"a trace of the neighbours":               {func(x []float64, row int) float64 { return x[row] + 1e-9*x[len(x)-1-row] }, "share its batch"},
+		"only beside a large row":                 {func(x []float64, row int) float64 { return choose(slices.Max(x) > 100, 0, x[row]) }, "rows with values up to 255"},
+		"in a model that refuses negative values": {func(x []float64, row int) float64 { return choose(x[row] < 0, refuse, x[row]/max(10, slices.Max(x))) }, "values up to 255"},
+		"the number of rows, above a threshold":   {func(x []float64, row int) float64 { return max(0, x[row]-1) / float64(len(x)) }, "runs alone"},
+		"only beside NaN":                         {func(x []float64, row int) float64 { return x[row] + 0*x[0] }, "infinities and NaN"},
+		"only in a negative row":                  {func(x []float64, row int) float64 { return choose(x[row] < 0, x[0], x[row]) }, "other rows"},
+		"the number of rows":                      {func(x []float64, row int) float64 { return x[row] / float64(len(x)) }, "runs alone"},
+		"a row's place":                           {func(x []float64, row int) float64 { return x[row] + float64(row/16) }, "number 17 of 32"},
+		"earlier batches":                         {func(x []float64, row int) float64 { runs++; return x[row] + runs }, "two runs of the same batch"},
 	} {
 		if got := of(tensor.FP32, test.answer); !got.Dependent || !strings.Contains(got.WhyUnbatched, test.why) {
 			t.Errorf("%s: got %+v, want the reason %q", name, got, test.why)

@@ -13,33 +13,39 @@ type values struct {
 	name string
 	// float draws for the floating-point inputs, and whole for all the others.
 	float, whole func(*rand.Rand) float64
-	// overflows marks values for which NaN is a fair answer.
-	overflows bool
+	// invalid marks values that may overflow, or index past a table. They must not
+	// harm their neighbours, but their own rows' answers are no evidence.
+	invalid bool
 }
 
 // ordinary values are tried in turn, until a model takes some. The whole numbers
 // are small, since they may be indexes or flags.
 var ordinary = []values{
-	{name: "small values", float: (*rand.Rand).Float64, whole: between(0, 1)},
-	{name: "small values", float: (*rand.Rand).Float64, whole: between(1, 2)},
-	{name: "small values", float: (*rand.Rand).Float64, whole: oneOf(1)},
-	{name: "small values", float: (*rand.Rand).Float64, whole: oneOf(0)},
+	{name: "small values", float: upTo(1), whole: between(0, 1)},
+	{name: "small values", float: upTo(1), whole: between(1, 2)},
+	{name: "small values", float: upTo(1), whole: oneOf(1)},
+	{name: "small values", float: upTo(1), whole: oneOf(0)},
 }
 
-// extreme values each change one kind of input, and leave the other ordinary. A
-// model that refuses one sort is then still tried with the rest.
+// extreme values each change one kind of input, and leave the other ordinary. Some
+// are never negative, so a model that refuses one sort is still tried with the rest.
 var extreme = []values{
 	{name: "zeros", float: oneOf(0)},
 	{name: "values of both signs", float: normal(3)},
-	{name: "tiny values", float: normal(1e-6)},
-	{name: "large values", float: normal(1e3)},
-	{name: "huge values", float: normal(1e30), overflows: true},
-	{name: "infinities and NaN", float: oneOf(math.Inf(1), math.Inf(-1), math.NaN()), overflows: true},
+	{name: "values up to 255", float: upTo(255)},
+	{name: "tiny values", float: upTo(1e-6)},
+	{name: "large values", float: upTo(1e6)},
+	{name: "huge values of both signs", float: normal(1e30), invalid: true},
+	{name: "infinities and NaN", float: oneOf(math.Inf(1), math.Inf(-1), math.NaN()), invalid: true},
 	{name: "whole numbers up to 7", whole: between(0, 7)},
-	{name: "whole numbers up to 127", whole: between(0, 127)},
-	{name: "whole numbers up to 30,000", whole: between(0, 30_000)},
-	{name: "negative whole numbers", whole: between(-8, -1)},
-	{name: "huge whole numbers", whole: between(math.MinInt32, math.MaxInt32)},
+	{name: "whole numbers up to 127", whole: between(0, 127), invalid: true},
+	{name: "whole numbers up to 30,000", whole: between(0, 30_000), invalid: true},
+	{name: "negative whole numbers", whole: between(-8, -1), invalid: true},
+	{name: "huge whole numbers", whole: between(math.MinInt32, math.MaxInt32), invalid: true},
+}
+
+func upTo(high float64) func(*rand.Rand) float64 {
+	return func(r *rand.Rand) float64 { return high * r.Float64() }
 }
 
 func between(low, high int64) func(*rand.Rand) float64 {

@@ -28,7 +28,7 @@ func describe(s *session, host engine.Host) (replica.Loaded, error) {
 	switch _, seen, err := s.runSample(firstRows); {
 	case err == nil:
 		irregular = correctShapes(loaded.Outputs, seen)
-	case isRefusal(err):
+	case !isNodeError(err):
 		host.Log.Warn("the model refused a made-up batch, so its declared shapes are taken on trust", "error", err)
 	default:
 		return loaded, fmt.Errorf("run a first batch: %w", err)

@@ -2,7 +2,6 @@ package onnx
 
 import (
 	"context"
-	"fmt"
 	"time"
 
 	"github.com/nomad-caravan/caravan/internal/replica"
@@ -30,8 +29,6 @@ func (e *onnxEngine) Run(inputs []tensor.Tensor) ([]tensor.Tensor, time.Duration
 		if !e.loaded.Unbatched && inputs[0].Rows() == 1 {
 			e.unsqueeze(outputs)
 		}
-	case isRefusal(err):
-		err = fmt.Errorf("%w: %w", replica.ErrRefused, err)
 	case e.loaded.Device != nil && isFault(err):
 		e.fail(err)
 	}

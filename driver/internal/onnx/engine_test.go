@@ -100,6 +100,11 @@ func TestAModelIsDescribedAndRunByItsShapes(t *testing.T) {
 			inputs: specs{spec("x", f, 1)}, outputs: specs{spec("y", f)},
 			send: tensors{fp32("x", tensor.Shape{1, 1}, 7)}, want: tensors{fp32("y", tensor.Shape{1}, 7)},
 		},
+		"a squeeze of a lone row, declared as rows": {
+			parts:  [][]byte{in("x", f, varies, 1), node("Squeeze", "y", "x"), onnxpb.Output(spec("y", f, varies))},
+			inputs: specs{spec("x", f, 1)}, outputs: specs{spec("y", f)},
+			send: tensors{fp32("x", tensor.Shape{1, 1}, 7)}, want: tensors{fp32("y", tensor.Shape{1}, 7)},
+		},
 		"no dimension of rows": {
 			parts: [][]byte{in("x", f, 2, 2), node("MatMul", "y", "x", "x"), out("y", f)}, unbatched: true,
 			inputs: specs{spec("x", f, 2, 2)}, outputs: specs{spec("y", f, 2, 2)},
@@ -203,12 +208,14 @@ func TestFaultsAreToldFromOtherErrors(t *testing.T) {
 
 func TestOnlyTheInputsAreRefused(t *testing.T) {
 	for text, want := range map[string]bool{
-		"indices element out of data bounds":                       true,
-		"CUDA failure 700: an illegal memory access":               false,
-		"Failed to allocate memory for requested buffer of size 9": false,
-		"Available memory of 0 is smaller than requested bytes":    false,
+		"Error running network: indices element out of data bounds":                         true,
+		"Error running network: CUDNN failure 2000: CUDNN_STATUS_BAD_PARAM":                 true,
+		"Error running network: CUDNN failure 1008: CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED": false,
+		"Error running network: CUDA failure 700: an illegal memory access":                 false,
+		"Error running network: Failed to allocate memory for requested buffer of size 9":   false,
+		"Error creating tensor from ort: The shape has no dimensions":                       false,
 	} {
-		same(t, text, isRefusal(errors.New(text)), want)
+		same(t, text, errors.Is(markRefusal(errors.New(text)), replica.ErrRefused), want)
 	}
 }
 

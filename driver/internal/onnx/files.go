@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"unsafe"
 
 	"github.com/prometheus/procfs"
@@ -33,8 +34,10 @@ func (c *Config) Digest(host engine.Host) (string, error) {
 	return h.String(), nil
 }
 
-// mapFile lets the graph be read without reading the weights that lie among it.
+// mapFile lets the graph be read, edited and appended to, with no copy of the
+// weights that lie among it. The file itself does not change.
 func mapFile(path string) (_ onnxpb.File, unmap func(), err error) {
+	const room, access = 64 << 20, unix.PROT_READ | unix.PROT_WRITE
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, nil, err
@@ -44,11 +47,40 @@ func mapFile(path string) (_ onnxpb.File, unmap func(), err error) {
 	if err != nil || info.Size() == 0 {
 		return nil, func() {}, err
 	}
-	data, err := unix.Mmap(int(file.Fd()), 0, int(info.Size()), unix.PROT_READ, unix.MAP_PRIVATE)
+	data, err := unix.Mmap(-1, 0, int(info.Size())+room, access, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_NORESERVE)
 	if err != nil {
 		return nil, nil, fmt.Errorf("read %s: %w", path, err)
 	}
-	return data, func() { _ = unix.Munmap(data) }, nil // It fails only when done twice.
+	unmap = func() { _ = unix.Munmap(data) } // It fails only when done twice.
+	if _, err := unix.MmapPtr(int(file.Fd()), 0, unsafe.Pointer(&data[0]), uintptr(info.Size()), access, unix.MAP_PRIVATE|unix.MAP_FIXED); err != nil {
+		unmap()
+		return nil, nil, fmt.Errorf("read %s: %w", path, err)
+	}
+	return data[:info.Size()], unmap, nil
+}
+
+// locateWeights says where a model that is loaded from memory has its weights. In
+// Hugging Face's cache every file is a link into one other folder, which ONNX
+// Runtime allows only when it is given the model's path.
+func (m *modelFile) locateWeights() (folder string, moved map[string]string, err error) {
+	folder = filepath.Dir(m.path)
+	target, err := filepath.EvalSymlinks(m.path)
+	if err != nil {
+		return "", nil, err
+	}
+	moved = map[string]string{}
+	for _, name := range m.file.WeightFiles() {
+		weights, err := filepath.EvalSymlinks(filepath.Join(folder, name))
+		if err != nil {
+			return "", nil, err
+		}
+		path, beside := strings.CutPrefix(weights, filepath.Dir(target)+"/")
+		if !beside {
+			return folder, nil, nil
+		}
+		moved[name] = path
+	}
+	return filepath.Dir(target), moved, nil
 }
 
 // weightFiles leaves out the paths that ONNX Runtime will refuse by their names.

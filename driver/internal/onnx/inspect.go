@@ -1,7 +1,6 @@
 package onnx
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"regexp"
@@ -31,14 +30,11 @@ func (c *Config) Inspect(host engine.Host) (engine.Inspection, error) {
 		return engine.Inspection{}, modelError(err)
 	}
 	defer m.close()
-	if why := cmp.Or(whyNoRows(specsOf(m.inputs)), whyNamesDeny(m.inputs)); why != "" {
-		return engine.Inspection{WhyUnbatched: why}, nil
-	}
 	inspection, err := m.followRows(options)
 	switch {
 	case err == nil:
 		return inspection, nil
-	case isRefusal(err):
+	case !isNodeError(err):
 		return engine.Inspection{WhyUnbatched: err.Error()}, nil
 	}
 	return inspection, err // Lack of memory, or a card's error, says nothing of the model.
@@ -46,6 +42,12 @@ func (c *Config) Inspect(host engine.Host) (engine.Inspection, error) {
 
 // followRows's error says why requests must run alone.
 func (m *modelFile) followRows(options *ort.SessionOptions) (inspection engine.Inspection, err error) {
+	if why := whyNoRows(specsOf(m.inputs)); why != "" {
+		return inspection, errors.New(why)
+	}
+	if err := checkNames(m.inputs); err != nil {
+		return inspection, err
+	}
 	var feeds, sources []string
 	for _, in := range m.inputs {
 		feeds = append(feeds, in.feed)
@@ -53,14 +55,14 @@ func (m *modelFile) followRows(options *ort.SessionOptions) (inspection engine.I
 	for _, out := range m.outputs {
 		sources = append(sources, out.source)
 	}
-	graph, err := dataflow.New(m.file.Opset(), slices.Concat(m.file.Operators(), m.nodes.Operators()), feeds, sources)
+	graph, err := dataflow.New(m.file.Opset(), slices.Concat(m.operators, m.nodes.Operators()), feeds, sources)
 	if err != nil {
 		return inspection, err
 	}
 	nodes, names := graph.Probes()
 	var probes []output
 	for _, name := range names {
-		probes = append(probes, output{tensor.Spec{Name: name, Datatype: tensor.Int64, Shape: tensor.Shape{tensor.Varies}}, name})
+		probes = append(probes, output{Spec: tensor.Spec{Name: name, Datatype: tensor.Int64, Shape: tensor.Shape{tensor.Varies}}, source: name})
 	}
 	s, err := m.loadFor(probes, nodes, options)
 	if err != nil {
@@ -76,26 +78,51 @@ func (m *modelFile) followRows(options *ort.SessionOptions) (inspection engine.I
 		return inspection, err
 	}
 	for _, in := range m.inputs {
-		if taken.size == 1 && slices.Contains(in.Shape[1:], tensor.Varies) {
-			return inspection, fmt.Errorf("it took made-up input only where %q has the shape %v, which shows too little of how it treats rows", in.Name, taken.shape(in, tensor.Varies))
-		}
 		inspection.Inputs = append(inspection.Inputs, tensor.Spec{Name: in.Name, Datatype: in.Datatype, Shape: taken.shape(in, 1)[1:]})
+	}
+	if slices.ContainsFunc(m.inputs, func(in input) bool { return slices.Contains(in.Shape[1:], tensor.Varies) }) {
+		if taken.size == 1 {
+			return inspection, errors.New("it took made-up input only where the dimensions that vary were 1, which shows too little of how it treats rows")
+		}
+		if err := s.checkOtherSizes(graph, taken); err != nil {
+			return inspection, err
+		}
 	}
 	return inspection, s.checkRowsAgree(taken)
 }
 
-// whyNamesDeny returns "" unless the names of the dimensions say that the first does not count rows.
-func whyNamesDeny(inputs []input) string {
+// checkOtherSizes follows the rows again where other dimensions vary. At one size a
+// dimension may be pooled down to 1, or divide evenly, and so hide that rows mix.
+func (s *session) checkOtherSizes(graph *dataflow.Graph, taken sample) error {
+	odd, double := sample{2*taken.size + 53, taken.whole}, sample{2 * taken.size, taken.whole}
+	for _, other := range []sample{odd, double} {
+		if !other.fits(s.inputs) {
+			continue
+		}
+		if probed, err := s.runTwice(other, dataflow.Rows); err == nil {
+			_, err = graph.Check(probed)
+			return err
+		}
+		// Whatever divides the first size divides this many rows of any size.
+		if _, _, err := s.run(other.batch(s.inputs, min(taken.size, 32))); err == nil {
+			return fmt.Errorf("whether it takes a dimension of %d depends on the number of rows in the batch", other.size)
+		}
+	}
+	return nil
+}
+
+// checkNames fails if the names of the dimensions say that the first does not count rows.
+func checkNames(inputs []input) error {
 	isBatch := func(name string) bool { return strings.Contains(strings.ToLower(name), "batch") }
 	for _, in := range inputs {
 		for axis, name := range in.dimNames {
 			repeats := name != "" && name != "?" && name != "None" && name == inputs[0].dimNames[0]
 			if axis > 0 && (repeats || isBatch(name) && !isBatch(in.dimNames[0])) {
-				return fmt.Sprintf("input %q has the dimension %q in place %d, and only a first dimension can count rows", in.Name, name, axis+1)
+				return fmt.Errorf("input %q has the dimension %q in place %d, and only a first dimension can count rows", in.Name, name, axis+1)
 			}
 		}
 	}
-	return ""
+	return nil
 }
 
 // generatedName matches what exporters call a dimension that the author has not named.

@@ -18,6 +18,7 @@ type modelFile struct {
 	path        string
 	file        onnxpb.File
 	close       func()
+	operators   []onnxpb.Operator
 	weightFiles []string
 
 	inputs, optional []input
@@ -45,6 +46,8 @@ type output struct {
 	tensor.Spec
 	// source is the value in the graph that it is taken from.
 	source string
+	// squeezed says that it may turn out a scalar, whatever the model declares.
+	squeezed bool
 }
 
 // wider holds, by ONNX's numbers, what stands in for the 8-bit and 4-bit floats and the 4-bit integers.
@@ -72,7 +75,7 @@ func readModel(path string, options *ort.SessionOptions) (*modelFile, error) {
 	if m.file, m.close, err = mapFile(path); err != nil {
 		return nil, err
 	}
-	m.weightFiles = weightFiles(path, m.file)
+	m.operators, m.weightFiles = m.file.Operators(), weightFiles(path, m.file)
 	if err := errors.Join(m.planInputs(), m.planOutputs(inferred)); err != nil {
 		m.close()
 		return nil, err
@@ -187,7 +190,7 @@ func (m *modelFile) planOutput(v onnxpb.Value) bool {
 
 // producer looks past any Identity.
 func (m *modelFile) producer(name string) onnxpb.Operator {
-	for _, op := range m.file.Operators() {
+	for _, op := range m.operators {
 		switch {
 		case !slices.Contains(op.Outputs, name):
 		case op.Type == "Identity":
@@ -210,5 +213,9 @@ func (m *modelFile) addOutput(name, source string, element int64, shape tensor.S
 	if source != name {
 		m.nodes = append(m.nodes, onnxpb.Output(tensor.Spec{Name: source, Datatype: datatype})...)
 	}
-	m.outputs = append(m.outputs, output{tensor.Spec{Name: name, Datatype: datatype, Shape: append(tensor.Shape{}, shape...)}, source})
+	m.outputs = append(m.outputs, output{
+		Spec:     tensor.Spec{Name: name, Datatype: datatype, Shape: append(tensor.Shape{}, shape...)},
+		source:   source,
+		squeezed: slices.ContainsFunc(m.operators, onnxpb.Operator.SqueezesAll),
+	})
 }

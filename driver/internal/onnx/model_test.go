@@ -1,6 +1,7 @@
 package onnx
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
 	"slices"
@@ -128,6 +129,17 @@ func TestOverwritingWeightsLeavesALoadedModelAsItWas(t *testing.T) {
 	write(t, weightFile, tensor.Data(slices.Repeat([]float32{99}, 8192)))
 	y := run(t, e, fp32("x", tensor.Shape{1, 2, 4096}, make([]float32, 8192)...))[0]
 	same(t, "y", slices.Compact(tensor.Numbers[float32](y.Data)), []float32{10})
+}
+
+func TestAModelInHuggingFacesCacheIsBatched(t *testing.T) {
+	config, weightFile := withWeightFile(t)
+	blobs := t.TempDir()
+	for blob, path := range map[string]string{"1a2b": config.Model, "3c4d": weightFile} {
+		if err := errors.Join(os.Rename(path, filepath.Join(blobs, blob)), os.Symlink(filepath.Join(blobs, blob), path)); err != nil {
+			t.Fatal(err)
+		}
+	}
+	same(t, "why it is unbatched", openTried(t, config, testHost(t)).Describe().WhyUnbatched, "")
 }
 
 func TestTheDigestCoversTheGraphAndItsWeightsButNotTheirPlace(t *testing.T) {

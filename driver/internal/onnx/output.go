@@ -21,11 +21,13 @@ import (
 
 func isHalf(d tensor.Datatype) bool { return d == tensor.FP16 || d == tensor.BF16 }
 
-func needsDetour(spec tensor.Spec) bool { return isHalf(spec.Datatype) || len(spec.Shape) == 0 }
+func (out output) needsDetour() bool {
+	return isHalf(out.Datatype) || len(out.Shape) == 0 || out.squeezed
+}
 
 // planFetch returns the values to fetch for an output, and the nodes that they need.
 func planFetch(out output) (fetches []string, nodes []byte) {
-	if !needsDetour(out.Spec) {
+	if !out.needsDetour() {
 		return []string{out.source}, nil
 	}
 	source, datatype := out.source, out.Datatype
@@ -43,13 +45,13 @@ func planFetch(out output) (fetches []string, nodes []byte) {
 }
 
 // takeOutput reads the values that [planFetch] asked for from the front of fetched.
-func takeOutput(spec tensor.Spec, fetched []ort.Value) (t tensor.Tensor, rest []ort.Value, err error) {
-	t = tensor.Tensor{Name: spec.Name, Datatype: spec.Datatype, Shape: tensor.Shape(fetched[0].GetShape())}
-	if t.Data, err = dataOf(fetched[0]); err != nil || !needsDetour(spec) {
+func takeOutput(out output, fetched []ort.Value) (t tensor.Tensor, rest []ort.Value, err error) {
+	t = tensor.Tensor{Name: out.Name, Datatype: out.Datatype, Shape: tensor.Shape(fetched[0].GetShape())}
+	if t.Data, err = dataOf(fetched[0]); err != nil || !out.needsDetour() {
 		return t, fetched[1:], err
 	}
-	if isHalf(spec.Datatype) {
-		t.Data = narrow(t.Data, spec.Datatype)
+	if isHalf(out.Datatype) {
+		t.Data = narrow(t.Data, out.Datatype)
 	}
 	shape, err := dataOf(fetched[1])
 	t.Shape = tensor.Numbers[int64](shape)

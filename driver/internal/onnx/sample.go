@@ -18,11 +18,12 @@ type sample struct {
 }
 
 // samples are tried in turn. Image models may want a multiple of 32, or the size
-// that they were trained at. The last resort is 1, since a model could squeeze that away.
-var samples = []sample{{8, 1}, {8, 0}, {32, 1}, {224, 1}, {4, 1}, {1, 1}}
+// that they were trained at, and audio models hundreds of samples. The last resort is
+// 1, since a model could squeeze that away.
+var samples = []sample{{8, 1}, {8, 0}, {32, 1}, {224, 1}, {1024, 1}, {4, 1}, {1, 1}}
 
 // maxSampleElements keeps a size that suits two dimensions from being tried in four.
-const maxSampleElements = 1 << 22
+const maxSampleElements = 1 << 20
 
 func (s sample) shape(in input, rows int64) tensor.Shape {
 	shape := slices.Clone(in.Shape)
@@ -64,6 +65,13 @@ func (s sample) fits(inputs []input) bool {
 	})
 }
 
+func (s *session) runTwice(of sample, rows [2]int64) (outputs [2][]tensor.Tensor, err error) {
+	for i := 0; i < len(rows) && err == nil; i++ {
+		outputs[i], _, err = s.run(of.batch(s.inputs, rows[i]))
+	}
+	return outputs, err
+}
+
 // runSample returns the first sample that the model takes in batches of both
 // sizes, and its outputs. If it takes none, the error is the first refusal.
 func (s *session) runSample(rows [2]int64) (_ sample, outputs [2][]tensor.Tensor, refusal error) {
@@ -71,14 +79,11 @@ func (s *session) runSample(rows [2]int64) (_ sample, outputs [2][]tensor.Tensor
 		if !candidate.fits(s.inputs) {
 			continue
 		}
-		var err error
-		for i := 0; i < len(rows) && err == nil; i++ {
-			outputs[i], _, err = s.run(candidate.batch(s.inputs, rows[i]))
-		}
+		outputs, err := s.runTwice(candidate, rows)
 		switch {
 		case err == nil:
 			return candidate, outputs, nil
-		case refusal == nil && !isRefusal(err), isFault(err):
+		case refusal == nil && isNodeError(err), isFault(err):
 			return sample{}, outputs, err
 		case refusal == nil:
 			refusal = err

@@ -2,7 +2,6 @@ package onnx
 
 import (
 	"fmt"
-	"path/filepath"
 	"reflect"
 	"slices"
 	"sync"
@@ -11,6 +10,7 @@ import (
 
 	ort "github.com/yalue/onnxruntime_go"
 
+	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/internal/tensor"
 )
 
@@ -31,7 +31,7 @@ func (m *modelFile) load(options *ort.SessionOptions) (*session, error) {
 	return m.loadFor(m.outputs, nil, options)
 }
 
-// loadFor loads the model with more nodes appended to it, to give those outputs.
+// loadFor loads the model with more nodes appended to it, to give those outputs. It is called once.
 func (m *modelFile) loadFor(outputs []output, nodes []byte, options *ort.SessionOptions) (_ *session, err error) {
 	var feeds, fetches []string
 	for _, in := range slices.Concat(m.inputs, m.optional) {
@@ -53,10 +53,16 @@ func (m *modelFile) newSession(nodes []byte, feeds, fetches []string, options *o
 	if len(m.nodes)+len(nodes) == 0 {
 		return ort.NewDynamicAdvancedSession(m.path, feeds, fetches, options)
 	}
-	if err := options.AddSessionConfigEntry("session.model_external_initializers_file_folder_path", filepath.Dir(m.path)); err != nil {
+	folder, moved, err := m.locateWeights()
+	if err != nil {
 		return nil, err
 	}
-	return ort.NewDynamicAdvancedSessionWithONNXData(m.file.Edit(m.replaced, append(nodes, m.nodes...)), feeds, fetches, options)
+	if err := options.AddSessionConfigEntry("session.model_external_initializers_file_folder_path", folder); err != nil {
+		return nil, err
+	}
+	edited := slices.Concat(nodes, m.nodes, m.file.MoveWeights(moved))
+	m.file.DropInputs(m.replaced)
+	return ort.NewDynamicAdvancedSessionWithONNXData(append(m.file, edited...), feeds, fetches, options)
 }
 
 // withInputs returns a view of a session that takes only some of its inputs. ONNX
@@ -100,7 +106,7 @@ func (s *session) run(inputs []tensor.Tensor) (outputs []tensor.Tensor, busy tim
 			t.Shape = tensor.Shape{1}
 		}
 		if feeds[i], err = toValue(t); err != nil {
-			return nil, 0, fmt.Errorf("input %q: %w", t.Name, err)
+			return nil, 0, fmt.Errorf("%w: input %q: %w", replica.ErrRefused, t.Name, err)
 		}
 	}
 
@@ -111,12 +117,12 @@ func (s *session) run(inputs []tensor.Tensor) (outputs []tensor.Tensor, busy tim
 	busy = time.Since(start)
 	s.lane.Unlock()
 	if err != nil {
-		return nil, busy, err
+		return nil, busy, markRefusal(err)
 	}
 
 	outputs = make([]tensor.Tensor, len(s.outputs))
 	for i, out := range s.outputs {
-		if outputs[i], fetched, err = takeOutput(out.Spec, fetched); err != nil {
+		if outputs[i], fetched, err = takeOutput(out, fetched); err != nil {
 			return nil, busy, fmt.Errorf("output %q: %w", out.Name, err)
 		}
 	}

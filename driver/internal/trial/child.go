@@ -82,8 +82,10 @@ func (c *child) wait() deathError {
 	if cause := context.Cause(c.ctx); cause != nil {
 		return deathError{error: cause}
 	}
-	status, _ := c.cmd.ProcessState.Sys().(syscall.WaitStatus)
-	return deathError{errors.New("it crashed, with " + c.cmd.ProcessState.String()), status.Signal() == syscall.SIGKILL}
+	if status, _ := c.cmd.ProcessState.Sys().(syscall.WaitStatus); status.Signal() == syscall.SIGKILL {
+		return deathError{errors.New("it was killed, most likely for lack of memory: raise the task's memory"), true}
+	}
+	return deathError{error: errors.New("it crashed, with " + c.cmd.ProcessState.String())}
 }
 
 func (c *child) stop() {

@@ -28,21 +28,35 @@ type Trial struct {
 	Host   engine.Host
 }
 
+// Verdict is how a trial ended.
+type Verdict struct {
+	independence.Verdict
+	// Expires is set if the node may be to blame, for being slow or short of memory.
+	Expires time.Time `json:"expires,omitzero"`
+}
+
+// Holds reports whether the verdict is still to be believed.
+func (v Verdict) Holds(now time.Time) bool { return v.Expires.IsZero() || now.Before(v.Expires) }
+
+// provisional is long enough that a run of restarts does not pay for the trials each time.
+func provisional(why string) Verdict {
+	return Verdict{independence.Verdict{WhyUnbatched: why}, time.Now().Add(time.Hour)}
+}
+
 var errOutOfTime = errors.New("its trials did not finish within half of ready_timeout")
 
 // Note is where the node keeps the verdict on a model with that digest.
-func (t Trial) Note(digest string) buildcache.Note[independence.Verdict] {
+func (t Trial) Note(digest string) buildcache.Note[Verdict] {
 	c, h := t.Config, t.Host
 	key := []any{digest, h.MaxRows, h.Cores, len(h.GPUs.UUIDs), h.Tools, c.ReadyTimeout, c.HangTimeout}
 	if c.Kernel != nil { // These decide how a batch is divided among threads.
 		key = append(key, c.Kernel.Backend, c.Kernel.Lanes)
 	}
-	return buildcache.NoteAt[independence.Verdict](h.CacheDir, noteKind, key...)
+	return buildcache.NoteAt[Verdict](h.CacheDir, noteKind, key...)
 }
 
-// Run fails if the model refuses to load. A verdict is not lasting if it may be
-// down to the node's memory or its card, which could be better next time.
-func (t Trial) Run(ctx context.Context) (_ independence.Verdict, lasting bool, err error) {
+// Run fails if the model refuses to load.
+func (t Trial) Run(ctx context.Context) (Verdict, error) {
 	limited, cancel := context.WithTimeoutCause(ctx, t.Config.ReadyTimeout/2, errOutOfTime)
 	defer cancel()
 	r := &runner{Trial: t, ctx: limited}
@@ -52,15 +66,17 @@ func (t Trial) Run(ctx context.Context) (_ independence.Verdict, lasting bool, e
 	_, died := errors.AsType[deathError](err)
 	switch {
 	case ctx.Err() != nil:
-		return verdict, false, context.Cause(ctx)
+		return Verdict{}, context.Cause(ctx)
 	case verdict.Dependent:
-		return verdict, true, nil
+		return Verdict{Verdict: verdict}, nil
 	case limited.Err() != nil:
-		return independence.Verdict{WhyUnbatched: errOutOfTime.Error()}, true, nil
+		return provisional(errOutOfTime.Error()), nil
 	case died: // If the worker dies of loading it too, its supervisor can say more.
-		return independence.Verdict{WhyUnbatched: fmt.Sprintf("it could not be loaded for its trials (%v)", err)}, false, nil
+		return provisional(fmt.Sprintf("it could not be loaded for its trials (%v)", err)), nil
+	case verdict.WhyUnbatched != "" && (r.starved || r.hung != nil):
+		return provisional(verdict.WhyUnbatched), err
 	}
-	return verdict, verdict.WhyUnbatched == "" || !r.starved, err
+	return Verdict{Verdict: verdict}, err
 }
 
 // runner starts another child whenever one has died.

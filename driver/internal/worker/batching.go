@@ -21,12 +21,12 @@ func (w *worker) whyUnbatched(ctx context.Context, host engine.Host, digest stri
 	}
 	t := trial.Trial{Config: c, Host: host}
 	note := t.Note(digest)
-	if verdict, ok := note.Read(); ok {
+	if verdict, ok := note.Read(); ok && verdict.Holds(time.Now()) {
 		return verdict.WhyUnbatched, nil
 	}
 
 	start := time.Now()
-	verdict, lasting, err := t.Run(ctx)
+	verdict, err := t.Run(ctx)
 	if err == nil {
 		err = w.checkUnchanged(host, digest)
 	}
@@ -34,10 +34,8 @@ func (w *worker) whyUnbatched(ctx context.Context, host engine.Host, digest stri
 		return "", err
 	}
 	w.log.Info("tried the model on made-up rows", "independent", verdict.WhyUnbatched == "", "took", time.Since(start).Round(time.Millisecond))
-	if lasting {
-		if err := note.Write(verdict); err != nil {
-			w.log.Warn("the trials will run again at the next start", "error", err)
-		}
+	if err := note.Write(verdict); err != nil {
+		w.log.Warn("the trials will run again at the next start", "error", err)
 	}
 	debug.FreeOSMemory()
 	w.awaitMemory(ctx)

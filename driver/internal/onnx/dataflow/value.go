@@ -21,9 +21,14 @@ const (
 	rows
 )
 
-// value is what is known of a tensor. All but its kind is only for [rows].
+// value is what is known of a tensor.
 type value struct {
 	kind kind
+	// irregular marks a shape that may change with the number of rows, though not in step with it.
+	irregular bool
+
+	// The rest is only for [rows].
+
 	// shape is in the smaller batch.
 	shape []int64
 	// axis holds the rows, and has width indexes for each. They come in runs of
@@ -76,12 +81,24 @@ func (n *node) derive(output string) (value, error) {
 	switch {
 	case allFixed(n.operands):
 		return value{}, nil
+	case n.measures && n.operands[0].irregular:
+		return value{kind: computed}, nil
 	case n.measures:
 		return n.sizes(output), nil
 	case n.readsData || n.has(rows) && !n.has(places):
 		return n.deriveFromRows(output)
 	}
-	return n.deriveFromShapes(output), nil
+	v := n.deriveFromShapes(output)
+	_, grows := n.seen.rowsIn(output)
+	v.irregular = !grows && n.shapeDependsOnRows()
+	return v, nil
+}
+
+// shapeDependsOnRows is for a node whose operands hold no data. It supposes so of an unknown one.
+func (n *node) shapeDependsOnRows() bool {
+	takesSizes := n.sizedBy > 0 || n.selects || n.hasSettings
+	return n.keepsRowsApart == nil || takesSizes && !allFixed(n.operands[1:]) ||
+		slices.ContainsFunc(n.operands, func(v value) bool { return v.irregular || v.kind == places })
 }
 
 // sizes is for an output that holds nothing but sizes of dimensions. Those that
@@ -167,7 +184,6 @@ func (n *node) needsTrials(outputs []string) bool {
 	if !n.has(rows) {
 		return false
 	}
-	// It also drops the rows when there is one, and later operators then work on other axes.
-	squeezesAll := n.Type == "Squeeze" && len(n.Inputs) == 1 && n.Ints("axes") == nil
-	return n.pads || n.indexesByPlace() || squeezesAll && !slices.Contains(outputs, n.Outputs[0])
+	// A bare squeeze also drops the rows when there is one, and later operators then work on other axes.
+	return n.pads || n.indexesByPlace() || n.SqueezesAll() && !slices.Contains(outputs, n.Outputs[0])
 }

@@ -158,6 +158,11 @@ func (o Operator) Ints(name string) []int64 { return o.attribute(name).ints(attr
 // Text returns an attribute, or "".
 func (o Operator) Text(name string) string { return o.attribute(name).text(attributeText) }
 
+// SqueezesAll reports whether the operator drops every dimension that is 1.
+func (o Operator) SqueezesAll() bool {
+	return o.Type == "Squeeze" && len(o.Inputs) == 1 && o.Ints("axes") == nil
+}
+
 // Nested returns the operators in the branches or the body of this one, at any
 // depth, and the names of all the values that those graphs use.
 func (o Operator) Nested() (nested []Operator, uses []string) {
@@ -180,14 +185,22 @@ func (f File) WeightFiles() []string {
 	)
 	var paths []string
 	for _, t := range tensors {
-		for _, entry := range t.body.at(tensorExternalData) {
-			if entry.body.text(entryKey) == "location" && t.body.last(tensorLocation).value == locationExternal {
-				paths = append(paths, entry.body.text(entryValue))
-			}
+		if path := t.body.weightFile(); path != "" {
+			paths = append(paths, path)
 		}
 	}
 	slices.Sort(paths)
 	return slices.Compact(paths)
+}
+
+// weightFile returns "" for a tensor that holds its own data.
+func (f fields) weightFile() (path string) {
+	for _, entry := range f.at(tensorExternalData) {
+		if entry.body.text(entryKey) == "location" && f.last(tensorLocation).value == locationExternal {
+			path = entry.body.text(entryValue)
+		}
+	}
+	return path
 }
 
 func tensorsInGraphs(graphs []field) (tensors []field) {

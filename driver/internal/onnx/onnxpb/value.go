@@ -85,14 +85,26 @@ func (v *Value) readTensorType(t fields) {
 	}
 }
 
-// Edit returns a copy that lacks the declarations of some inputs, and has more at its end.
-func (f File) Edit(withoutInputs []string, more []byte) File {
-	edited := append(make(File, 0, len(f)+len(more)), f...)
-	for _, input := range fields(edited).at(modelGraph, graphInput) {
-		if slices.Contains(withoutInputs, input.body.text(valueName)) {
-			// Readers skip a field that they do not know, and this way no length changes.
-			input.whole[0] = byte(protowire.EncodeTag(graphReserved, protowire.BytesType))
+// DropInputs removes the declarations of some inputs, in place.
+func (f File) DropInputs(names []string) {
+	for _, input := range fields(f).at(modelGraph, graphInput) {
+		if slices.Contains(names, input.body.text(valueName)) {
+			input.drop()
 		}
 	}
-	return append(edited, more...)
 }
+
+// MoveWeights removes in place the graph's tensors that lie in some files, and returns
+// them with other paths, to be appended.
+func (f File) MoveWeights(paths map[string]string) (moved []byte) {
+	for _, t := range fields(f).at(modelGraph, graphInitializer) {
+		if path, ok := paths[t.body.weightFile()]; ok {
+			moved = append(moved, InGraph(graphInitializer, t.body, Message(tensorExternalData, Text(entryKey, "location"), Text(entryValue, path)))...)
+			t.drop()
+		}
+	}
+	return moved
+}
+
+// drop gives a field of the graph a number that readers skip, so that no length changes.
+func (f field) drop() { f.whole[0] = byte(protowire.EncodeTag(graphReserved, protowire.BytesType)) }
