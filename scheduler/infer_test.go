@@ -247,6 +247,7 @@ func TestInferNeverCutsAFirstDimensionThatVariesButIsNotRows(t *testing.T) {
 		return echo(inputs)
 	})
 	r.wantInfer(t, "[1,2,3]", `{"y":[3,2,1]}`, "--rows=2")
+	r.wantInfer(t, "[1,2,3]", `{"y":[2,1,3]}`, "--rows=2", "--split")
 }
 
 func countingRows(n int) string {

@@ -26,6 +26,7 @@ type options struct {
 	format           string
 	dialect          table.Dialect
 	rows, parallel   int
+	split            bool
 	priority         string
 	timeout          time.Duration
 
@@ -73,6 +74,7 @@ The scheduler is at CARAVAN_ADDR, and is sent CARAVAN_TOKEN.`,
 	f.StringVar(&o.dialect.Delimiter, "delimiter", "", "CSV: the `character` between cells, or tab or space (default detected)")
 	f.StringVar(&o.dialect.Decimal, "decimal", "", "CSV: the decimal `mark`, . or , (default detected)")
 	f.IntVar(&o.rows, "rows", 64, "the most rows in one request; 0 sends all in one")
+	f.BoolVar(&o.split, "split", false, "keep to --rows even for a model that is not batched, whose answers may then depend on the parts")
 	f.IntVar(&o.parallel, "parallel", 8, "the most requests under way at once")
 	f.StringVar(&o.priority, "priority", "", "low, normal, high or critical (default normal)")
 	f.DurationVar(&o.timeout, "timeout", 0, "the longest that each request may take (default the scheduler's)")

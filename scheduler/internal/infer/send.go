@@ -57,8 +57,14 @@ func (s *sender) sendAll(ctx context.Context) (kserve.Response, error) {
 	rows := max(1, min(s.rows, partBytes/max(1, rowBytes)))
 	answers := spool{ifUneven: "--rows 0 sends all rows in one request"}
 	switch {
-	case runsWhole(s.model, inputs):
-		return s.send(ctx, inputs)
+	case runsWhole(s.model, inputs) && !s.split:
+		response, err := s.send(ctx, inputs)
+		if err != nil && inputs[0].Rows() > 1 && sameRows(inputs) {
+			err = fmt.Errorf("%w\nAll %d rows went in one request, since the model is not batched. With --split, --rows applies", err, inputs[0].Rows())
+		}
+		return response, err
+	case s.split && !sameRows(inputs):
+		return kserve.Response{}, errors.New("--split: the inputs do not all have the same number of rows")
 	case s.oneRow:
 		rows, answers.ifUneven = 1, "send a file for each row"
 	case s.rows == 0:
@@ -73,6 +79,10 @@ func (s *sender) sendAll(ctx context.Context) (kserve.Response, error) {
 		return kserve.Response{}, err
 	}
 	return answers.whole(s.memory)
+}
+
+func sameRows(inputs []tensor.Tensor) bool {
+	return !slices.ContainsFunc(inputs, func(t tensor.Tensor) bool { return len(t.Shape) == 0 || t.Rows() != inputs[0].Rows() })
 }
 
 // sendParts gives keep the answers in order. It stops at the first part that fails.

@@ -180,7 +180,7 @@ func (t *table) listColumns() string {
 	stem := func(i int) string { return strings.TrimRight(t.header.cell(t.used[i]), "0123456789") }
 	var runs []string
 	for i, end := 0, 0; i < len(t.used); i = end {
-		for end = i + 1; end < len(t.used) && stem(end) == stem(i); {
+		for end = i + 1; end < len(t.used) && stem(end) == stem(i) && t.header.cell(t.used[i]) != ""; {
 			end++
 		}
 		run := t.header.cell(t.used[i])

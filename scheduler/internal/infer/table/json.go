@@ -16,6 +16,9 @@ import (
 // An object is a row whose keys name its columns. Any other value is a row of one
 // column. The cells stay JSON.
 func ReadJSON(text string, d Dialect, wants []Want) (Selection, error) {
+	if d.Header != nil && *d.Header {
+		return Selection{}, errors.New("--header: JSON Lines has none; leave out a line of names with --skip 1")
+	}
 	r := jsonReader{table: &table{dialect: d, wants: wants, isJSON: true}, text: d.blankSkipped(text), columns: map[string]int{}}
 	if err := r.readRows(); err != nil {
 		if syntax, ok := errors.AsType[*jsontext.SyntacticError](err); ok {
