@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"runtime/debug"
 	"syscall"
 
 	"github.com/hashicorp/go-hclog"
@@ -94,7 +93,6 @@ func (s *server) answer(ctx context.Context, req request) (r reply) {
 	switch {
 	case req.Inspect:
 		r.Inspection, err = s.config.Inspect(s.host)
-		debug.FreeOSMemory() // A copy of the model must not add to the one that is loaded next.
 	case req.Load:
 		s.engine, err = s.config.Open(ctx, s.host)
 	default:

@@ -100,6 +100,7 @@ func (r *runner) try() (independence.Verdict, error) {
 	if err != nil || found.WhyUnbatched != "" {
 		return independence.Verdict{WhyUnbatched: found.WhyUnbatched}, err
 	}
+	r.stop() // What an inspection leaves in memory must not add to the model's own.
 	verdict := independence.Try(independence.Model{Inputs: found.Inputs, MaxRows: r.Host.MaxRows, Proven: found.Proven, Run: r.run})
 	return verdict, r.loadErr
 }
