@@ -67,19 +67,20 @@ func TestServersPortTakesOnlyTheKeyOfThatStart(t *testing.T) {
 
 func TestJobsOwnKeyIsStillAskedOfClients(t *testing.T) {
 	t.Parallel()
+	const run = "exec " + standInPath + " -port $PORT"
 	for name, test := range map[string]struct {
-		env     map[string]string
-		command []any
+		env    map[string]string
+		script string
 	}{
-		"variable": {map[string]string{"VLLM_API_KEY": "own"}, standInCommand()},
-		"flag":     {nil, standInCommand("--api-key=own")},
-		"script":   {nil, []any{"sh", "local/run"}},
+		"the job's variable":  {map[string]string{"VLLM_API_KEY": "own"}, run},
+		"a script's variable": {nil, "VLLM_API_KEY=own " + run},
+		"a script's flag":     {nil, run + " --api-key own"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			f := newServerFixture(t, nil, tree{"command": test.command})
+			f := newServerFixture(t, nil, tree{"command": []any{"sh", "local/run"}})
 			f.config.Env = test.env
-			f.write("local/run", "exec "+standInPath+" -port $PORT --api-key own")
+			f.write("local/run", test.script)
 			f.start()
 			for key, want := range map[string]int{"own": http.StatusOK, "": http.StatusUnauthorized} {
 				if got := statusWith(t, f.addr, key); got != want {
@@ -88,6 +89,12 @@ func TestJobsOwnKeyIsStillAskedOfClients(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestScriptMayPassTheDriversKeyAsAFlag(t *testing.T) {
+	t.Parallel()
+	const script = standInPath + " -port $PORT --api-key $CARAVAN_SERVER_KEY; exit"
+	must(t, newServerFixture(t, nil, tree{"command": []any{"sh", "-c", script}}).start().call(callAnswer))
 }
 
 func TestServerThatFailsToStartLeavesNoCache(t *testing.T) {

@@ -40,8 +40,8 @@ const (
 const standInPace = 20 * time.Millisecond
 
 type standIn struct {
-	// key guards the paths under /v1, as vLLM's does.
-	key    string
+	// keys guard the paths under /v1.
+	keys   []string
 	tokens atomic.Int64
 	// busy is held by a stream, and keeps every page waiting.
 	busy sync.RWMutex
@@ -52,8 +52,11 @@ type standIn struct {
 func runStandIn() {
 	flags := flag.NewFlagSet(standInPath, flag.ExitOnError)
 	port, socket, breed := flags.String("port", "", ""), flags.String("socket", "", ""), flags.Bool("breed", false, "")
-	s := &standIn{key: os.Getenv("VLLM_API_KEY")}
-	flags.StringVar(&s.key, "api-key", s.key, "")
+	s := &standIn{keys: strings.Fields(os.Getenv("VLLM_API_KEY"))}
+	flags.Func("api-key", "", func(key string) error {
+		s.keys = append(s.keys, key) // as llama-server does
+		return nil
+	})
 	_ = flags.Parse(os.Args[1:])
 	if *breed {
 		child := exec.Command("sh", "-c", "sleep 1000 & exec sleep 1000")
@@ -85,7 +88,8 @@ func exists(path string) bool {
 }
 
 func (s *standIn) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	if s.key != "" && strings.HasPrefix(r.URL.Path, "/v1") && r.Header.Get("Authorization") != "Bearer "+s.key {
+	key := strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")
+	if len(s.keys) > 0 && strings.HasPrefix(r.URL.Path, "/v1") && !slices.Contains(s.keys, key) {
 		w.WriteHeader(http.StatusUnauthorized)
 		return
 	}

@@ -8,19 +8,25 @@ import (
 	"os"
 	"regexp"
 	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/prometheus/procfs"
 
 	"github.com/nomad-caravan/caravan/internal/replica"
 )
 
+// A job may give its server a key of its own. Its clients send that key, so the worker
+// must neither replace it nor let in those who lack it.
+
+const keyVariable = "CARAVAN_SERVER_KEY"
+
 // keyVariables are where servers look for a key. It is never put in the command, which every process can read.
-var keyVariables = []string{"CARAVAN_SERVER_KEY", "LLAMA_API_KEY", "VLLM_API_KEY"}
+var keyVariables = []string{keyVariable, "LLAMA_API_KEY", "VLLM_API_KEY"}
 
-var keyFlag = regexp.MustCompile(`--api[-_]key\b`)
-
-// newKey returns a random key, and adds its variables. A job that has a key of its own gets
-// none: its clients send that key, and the worker must not let in those who lack it.
-func newKey(command []string, variables map[string]string) string {
-	if slices.ContainsFunc(command, keyFlag.MatchString) || slices.ContainsFunc(keyVariables, isSet) {
+// newKey returns a random key and adds its variables, unless the job has set one of them.
+func newKey(variables map[string]string) string {
+	if slices.ContainsFunc(keyVariables, isSet) {
 		return ""
 	}
 	key := rand.Text()
@@ -41,12 +47,34 @@ func (s *Server) authorize(r *http.Request) {
 	}
 }
 
-var errUnauthorized = errors.New("401 Unauthorized")
-
-// dropRefusedKey finds a key of the job's that [newKey] cannot see, as in a script or a config file.
-func (s *Server) dropRefusedKey(ctx context.Context) {
-	if _, err := s.get(ctx, replica.ModelsPath); s.key != "" && errors.Is(err, errUnauthorized) {
+// yieldToJobsKey stops sending the key to a ready server that was given another.
+func (s *Server) yieldToJobsKey(ctx context.Context) {
+	// vLLM guards the first page, and llama-server the second.
+	if s.key != "" && (s.refuses(ctx, replica.ModelsPath) || s.refuses(ctx, replica.MetricsPath) || s.hasKeyFlag()) {
 		s.log.Info("the server has a key of its own, which its clients must send")
 		s.key = ""
 	}
+}
+
+var errUnauthorized = errors.New("401 Unauthorized")
+
+func (s *Server) refuses(ctx context.Context, path string) bool {
+	_, err := s.get(ctx, path)
+	return errors.Is(err, errUnauthorized)
+}
+
+var keyFlag = regexp.MustCompile(`--api[-_]key\b`)
+
+// hasKeyFlag is for llama-server, which accepts a flag's key beside a variable's. It reads
+// the arguments of every process in the worker's group, since a script may have added the flag.
+func (s *Server) hasKeyFlag() bool {
+	procs, _ := procfs.AllProcs() // Every task may read /proc.
+	return slices.ContainsFunc(procs, func(proc procfs.Proc) bool {
+		if group, err := syscall.Getpgid(proc.PID); err != nil || group != syscall.Getpgrp() {
+			return false
+		}
+		args, _ := proc.CmdLine() // One that has ended has none.
+		line := strings.Join(args, " ")
+		return keyFlag.MatchString(line) && !strings.Contains(line, s.key) && !strings.Contains(line, keyVariable)
+	})
 }

@@ -60,7 +60,7 @@ func (c *Config) Start(ctx context.Context, host engine.Host, m *meter.Meter, ha
 	}
 	cache := openCache(host.CacheDir, variables)
 
-	s := newServer(at, newKey(c.Command, variables), m, host.Log)
+	s := newServer(at, newKey(variables), m, host.Log)
 	s.loaded = replica.Loaded{Engine: "server", Backend: "cpu", Slots: c.Slots}
 	if gpus := host.GPUs; len(gpus.UUIDs) > 0 {
 		s.loaded.Backend, s.loaded.Device = "cuda", &replica.Device{UUID: gpus.UUIDs[0], ShareGiB: gpus.ShareGiB}
@@ -75,7 +75,7 @@ func (c *Config) Start(ctx context.Context, host engine.Host, m *meter.Meter, ha
 		}
 		return nil, err
 	}
-	s.dropRefusedKey(ctx)
+	s.yieldToJobsKey(ctx)
 	go s.watchCounters(s.exited, hangTimeout/readingsPerTimeout)
 	return s, nil
 }
