@@ -148,7 +148,7 @@ func (c config) examinePaths(r *checkup.Report) {
 		case err != nil:
 			r.Fail(subject, err.Error(), "create or mount it, or take it out of allow_paths")
 		case os.Geteuid() == 0 && info.Mode()&othersMayRead == 0:
-			r.Warn(subject, path+" is closed to nobody, whom tasks run as", "chmod -R o+rX it, or set each task's user")
+			r.Warn(subject, path+" is closed to the users that tasks run as", "chmod -R o+rX it, or set each task's user")
 		default:
 			r.OK(subject, "tasks may read %s", path)
 		}

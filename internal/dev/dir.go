@@ -34,7 +34,7 @@ func MakeDir(parent string, notes io.Writer) (dir string, undo func(), err error
 		return "", nil, fmt.Errorf("make a folder for Nomad: %w", err)
 	}
 	if closed := closedToTasks(dir); closed != "" {
-		fmt.Fprintf(notes, "Note: tasks run as nobody, who cannot enter %s, so state is kept in /tmp.\n", closed)
+		fmt.Fprintf(notes, "Note: tasks run as users of their own, who cannot enter %s, so state is kept in /tmp.\n", closed)
 		if err = os.Remove(dir); err == nil {
 			dir, err = agent.MakeDir("/tmp")
 		}
