@@ -49,11 +49,11 @@ func TestAnonymousCallersAreAdminsOnlyByLeave(t *testing.T) {
 		h.await("/v2/models/m/ready", 200)
 		h.call("/v2/models/m/infer", rows(1), api.HeaderRequestID, "CANARY", api.HeaderPriority, "critical").wantRows(t, 1)
 		h.call("/v2/models/elk", "").want(t, 404, "the models are [m]")
-		shown := h.call("/api/v1/models/m/wake", "{}").want(t, 200).body
+		shown := []string{h.call("/api/v1/models/m/wake", "{}").want(t, 200).body}
 		for _, path := range []string{"/ui/", "/metrics", "/api/v1/status", "/api/v1/overview", "/api/v1/models/m/decisions"} {
-			shown += h.call(path, "").want(t, 200).body
+			shown = append(shown, h.call(path, "").want(t, 200).body)
 		}
-		if strings.Contains(shown, "CANARY") != admin {
+		if strings.Contains(fmt.Sprint(shown), "CANARY") != admin {
 			t.Errorf("with anonymous_admin = %t, the request is shown: %t", admin, !admin)
 		}
 		for path, body := range map[string]string{
