@@ -39,13 +39,18 @@ func examine(ctx context.Context, agent nomadconfig.Agent, r *checkup.Report) {
 	for _, p := range inv.problems {
 		r.Add(verdict, "NVML", p.Cause, p.Fix)
 	}
+	for _, w := range inv.warnings {
+		r.Add(checkup.Warning, "GPU", w.Cause, w.Fix)
+	}
 	if len(inv.offers) > 0 {
 		r.OK("NVML", "NVIDIA's driver is %s", inv.offers[0].attributes().strings()["driver_version"])
 	}
 	for _, o := range inv.offers {
-		if o.reason != "" {
+		switch {
+		case o.withheld: // It is among the warnings.
+		case o.reason != "":
 			r.Fail("GPU", o.uuid+" is unhealthy: "+o.reason, "wait out a passing fault; after a fatal one, reset the card with `nvidia-smi --gpu-reset`, or reboot")
-		} else {
+		default:
 			r.OK("GPU", "%s, %s, is healthy", o.uuid, o.model)
 		}
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/spf13/cobra"
 
+	"github.com/nomad-caravan/caravan/device/internal/holders"
 	"github.com/nomad-caravan/caravan/device/internal/monitor"
 	"github.com/nomad-caravan/caravan/internal/nvml"
 	"github.com/nomad-caravan/caravan/internal/reservation"
@@ -90,6 +91,15 @@ func (c config) readOnlyOptions() monitor.Options {
 	return options
 }
 
+func (c config) readOnlyHolders() *holders.Tracker {
+	options := c.holderOptions(hclog.NewNullLogger())
+	options.Store.ReadOnly = true
+	if _, err := os.Stat(options.Store.Dir); err != nil && c.StateDir == "" {
+		options.Store.Dir = holders.RootDir
+	}
+	return holders.New(options)
+}
+
 // A report is the output of `caravan devices`.
 type report struct {
 	// Config is the file that held the plugin's block, if any did.
@@ -111,7 +121,7 @@ type deviceReport struct {
 	Readings   nvml.Sample       `json:"readings"`
 }
 
-// lookOnce stores no fault, so it can run beside the plugin.
+// lookOnce stores nothing, so it can run beside the plugin.
 func lookOnce(ctx context.Context, c config) (inventory, error) {
 	if !c.Enabled {
 		return takeInventory(c, &monitor.Snapshot{}), nil
@@ -124,7 +134,9 @@ func lookOnce(ctx context.Context, c config) (inventory, error) {
 	if err != nil {
 		return inventory{}, err
 	}
-	return takeInventory(c, snapshot), nil
+	inv := takeInventory(c, snapshot)
+	inv.addTasks(c.readOnlyHolders())
+	return inv, nil
 }
 
 func survey(ctx context.Context, source configSource) (report, error) {
@@ -140,7 +152,7 @@ func survey(ctx context.Context, source configSource) (report, error) {
 		Config:   origin.file,
 		Devices:  []deviceReport{},
 		Ignored:  append([]string{}, inv.ignored...),
-		Problems: append(append([]problem{}, inv.problems...), origin.problems...),
+		Problems: append([]problem{}, slices.Concat(inv.problems, inv.warnings, origin.problems)...),
 	}
 	for _, o := range inv.offers {
 		deviceType, name := o.group()

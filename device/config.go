@@ -11,8 +11,11 @@ import (
 	"unicode"
 
 	"github.com/hashicorp/go-hclog"
+	"github.com/prometheus/procfs"
 
+	"github.com/nomad-caravan/caravan/device/internal/holders"
 	"github.com/nomad-caravan/caravan/device/internal/monitor"
+	"github.com/nomad-caravan/caravan/internal/nomadtask"
 	"github.com/nomad-caravan/caravan/internal/nvml"
 	"github.com/nomad-caravan/caravan/internal/nvml/health"
 )
@@ -107,6 +110,21 @@ func (c config) monitorOptions(log hclog.Logger) monitor.Options {
 		Policy:  policy,
 		Skip:    func(card nvml.Info) bool { return !card.MIG && c.Ignored.name(card.UUID) },
 		Store:   monitor.Store{Dir: cmp.Or(c.StateDir, monitor.DefaultDir())},
+		Log:     log,
+	}
+}
+
+func (c config) holderOptions(log hclog.Logger) holders.Options {
+	dir := holders.DefaultDir()
+	if c.StateDir != "" {
+		dir = filepath.Join(c.StateDir, "holders")
+	}
+	return holders.Options{
+		Store:   holders.Store{Dir: dir},
+		Scan:    func(pids []int) (nomadtask.Node, error) { return nomadtask.Scan(procfs.DefaultMountPoint, pids) },
+		Period:  c.FingerprintPeriod,
+		Timeout: c.Timeout,
+		Grace:   c.QuietPeriod,
 		Log:     log,
 	}
 }

@@ -17,9 +17,11 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/nomad-caravan/caravan/device/internal/holders"
 	"github.com/nomad-caravan/caravan/device/internal/monitor"
 	"github.com/nomad-caravan/caravan/internal/nomadplugin"
 	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
+	"github.com/nomad-caravan/caravan/internal/reservation"
 )
 
 // pluginName must not be nomad-device-nvidia's: of two plugins with one name,
@@ -42,6 +44,7 @@ func Serve() {
 		go m.Run(ctx)
 		return m
 	})
+	p.holders = sync.OnceValue(func() *holders.Tracker { return holders.New(p.config.holderOptions(log)) })
 	nomadplugin.ServeDevice(pluginName, p, log)
 }
 
@@ -53,6 +56,13 @@ type plugin struct {
 	log     hclog.Logger
 	config  config
 	monitor func() *monitor.Monitor
+	holders func() *holders.Tracker
+}
+
+func (p *plugin) inventory(s *monitor.Snapshot) inventory {
+	inv := takeInventory(p.config, s)
+	inv.addTasks(p.holders())
+	return inv
 }
 
 func (p *plugin) Configure(c config, _ *pb.NomadDriverConfig) error {
@@ -68,13 +78,14 @@ func (p *plugin) Fingerprint(_ *pb.Empty, stream grpc.ServerStreamingServer[pb.D
 		warned []problem
 	)
 	return p.follow(stream.Context(), func(s *monitor.Snapshot) error {
-		inventory := takeInventory(p.config, s)
-		for _, problem := range inventory.problems {
+		inventory := p.inventory(s)
+		problems := slices.Concat(inventory.problems, inventory.warnings)
+		for _, problem := range problems {
 			if !slices.Contains(warned, problem) {
 				p.log.Warn(problem.Cause, "fix", problem.Fix)
 			}
 		}
-		warned = inventory.problems
+		warned = problems
 		// Most polls change only the load, and hundreds of shares are costly to list.
 		if sent != nil && slices.EqualFunc(offers, inventory.offers, offer.sameButForLoad) {
 			return nil
@@ -98,7 +109,7 @@ func (p *plugin) Stats(req *pb.DeviceStatsRequest, stream grpc.ServerStreamingSe
 			return nil
 		}
 		round = s.Round
-		return stream.Send(statistics(takeInventory(p.config, s).offers))
+		return stream.Send(statistics(p.inventory(s).offers))
 	})
 }
 
@@ -134,6 +145,7 @@ func (p *plugin) Reserve(ctx context.Context, req *pb.ReserveRequest) (*pb.Reser
 	if err != nil {
 		return nil, status.Error(codes.InvalidArgument, err.Error())
 	}
+	p.holders().Reserve(reservation.Blocks(envs)[0], devicesOf(held))
 	nodes := host{root: "/", log: p.log}.deviceNodes(ctx, held)
 	return &pb.ReserveResponse{Reservation: &pb.Reservation{Envs: envs, Devices: nodes}}, nil
 }

@@ -180,7 +180,7 @@ func TestApplicationXIDsAreIgnoredAndPassingOnesClear(t *testing.T) {
 	if !p.wasEver(card.UUID, "XID 61") {
 		t.Error("a passing fault never showed")
 	}
-	records, _ := os.ReadDir(library.StateDir)
+	records, _ := filepath.Glob(filepath.Join(library.StateDir, "*.json"))
 	equal(t, "records left", len(records), 0)
 }
 

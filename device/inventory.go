@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/nomad-caravan/caravan/device/internal/monitor"
+	"github.com/nomad-caravan/caravan/internal/nomadtask"
 	"github.com/nomad-caravan/caravan/internal/nvml"
 	"github.com/nomad-caravan/caravan/internal/reservation"
 )
@@ -23,6 +24,8 @@ type offer struct {
 	model    string
 	shares   int    // 0 if it is offered whole
 	reason   string // why it is unhealthy, if it is
+	withheld bool   // the reason is a change of mode, and no fault
+	overruns []nomadtask.Usage
 	card     nvml.Info
 	instance nvml.Instance // zero unless it is one
 	sample   nvml.Sample
@@ -30,7 +33,7 @@ type offer struct {
 }
 
 func (o offer) sameButForLoad(other offer) bool {
-	o.sample, o.time = other.sample, other.time
+	o.sample, o.overruns, o.time = other.sample, other.overruns, other.time
 	return reflect.DeepEqual(o, other)
 }
 
@@ -66,6 +69,8 @@ type inventory struct {
 	offers   []offer // in order of UUID, each UUID once
 	ignored  []string
 	problems []problem
+	// warnings are of tasks, and not of the node's setup.
+	warnings []problem
 }
 
 func takeInventory(c config, s *monitor.Snapshot) inventory {
@@ -102,6 +107,10 @@ func takeInventory(c config, s *monitor.Snapshot) inventory {
 
 func (inv *inventory) report(cause, fix string) {
 	inv.problems = append(inv.problems, problem{cause, fix})
+}
+
+func (inv *inventory) warn(cause, fix string) {
+	inv.warnings = append(inv.warnings, problem{cause, fix})
 }
 
 func newOffer(card monitor.Card, instance nvml.Instance) offer {

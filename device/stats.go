@@ -2,6 +2,7 @@ package device
 
 import (
 	"cmp"
+	"fmt"
 	"strconv"
 	"strings"
 
@@ -10,11 +11,15 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
+	"github.com/nomad-caravan/caravan/internal/nomadtask"
 	"github.com/nomad-caravan/caravan/internal/nvml"
 	"github.com/nomad-caravan/caravan/internal/reservation"
 )
 
-const memoryByProcess = "Memory by process"
+const (
+	memoryByProcess = "Memory by process"
+	overShare       = "Over share"
+)
 
 func statistics(offers []offer) *pb.DeviceStatsResponse {
 	response := &pb.DeviceStatsResponse{}
@@ -58,7 +63,7 @@ func briefly(full *pb.DeviceStats) *pb.DeviceStats {
 		kept[name] = &pb.StatValue{IntNumerator: value.IntNumerator, IntDenominator: value.IntDenominator, StringVal: value.StringVal, Unit: value.Unit}
 	}
 	summary := full.Summary
-	if summary == full.Stats.Attributes[reservation.StatMemory] {
+	if summary == full.Stats.Attributes[reservation.StatMemory] || summary == full.Stats.Attributes[overShare] {
 		summary = kept[reservation.StatMemory]
 	}
 	return &pb.DeviceStats{Summary: summary, Stats: &pb.StatObject{Attributes: kept}, Timestamp: full.Timestamp}
@@ -84,11 +89,23 @@ func (o offer) stats() *pb.DeviceStats {
 	}}
 	addProcesses(object, s.Processes)
 	summary := object.Attributes[reservation.StatMemory]
+	if len(o.overruns) > 0 {
+		summary = text(describeOverruns(o.overruns), "", "The tasks that use more than they reserved")
+		object.Attributes[overShare] = summary
+	}
 	if o.reason != "" {
 		// `nomad node status` prints the summary, and never the health description.
 		summary = text("unhealthy: "+o.reason, "", "Why the GPU takes no new tasks")
 	}
 	return &pb.DeviceStats{Summary: summary, Stats: object, Timestamp: timestamppb.New(o.time)}
+}
+
+func describeOverruns(overruns []nomadtask.Usage) string {
+	var texts []string
+	for _, u := range overruns {
+		texts = append(texts, fmt.Sprintf("%v uses %d MiB, over its share of %d MiB", u.Task, u.Used/nvml.MiB, u.Share/nvml.MiB))
+	}
+	return strings.Join(texts, "; ")
 }
 
 func throttling(reasons []string) string {

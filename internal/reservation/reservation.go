@@ -6,7 +6,6 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"strconv"
 	"strings"
@@ -30,6 +29,17 @@ type GPUs struct {
 	// ShareGiB is 0 unless the task holds a share.
 	ShareGiB int `json:"share_gib,omitempty"`
 }
+
+// Has reports whether a card or a MIG instance is one of them.
+func (g GPUs) Has(uuid string) bool { return slices.Contains(g.UUIDs, uuid) }
+
+// ShareBytes is 0 unless the task holds a share.
+func (g GPUs) ShareBytes() int64 { return int64(g.ShareGiB) << 30 }
+
+// ContextBytes of a share are left for what CUDA takes besides a program's own
+// allocations: up to 550 MB for a context, and the rest for cuBLAS and cuDNN.
+// It is below the smallest share.
+const ContextBytes = 768 << 20
 
 // Env returns the variables that tell a task what it holds.
 func (g GPUs) Env() map[string]string {
@@ -61,10 +71,7 @@ func (g GPUs) BlockEnv(deviceIDs []string) map[string]string {
 // in the task's own.
 func FromEnv(env map[string]string) (GPUs, error) {
 	var all GPUs
-	for _, name := range slices.Sorted(maps.Keys(env)) {
-		if !strings.HasPrefix(name, blockPrefix) {
-			continue
-		}
+	for _, name := range Blocks(env) {
 		uuids, gib, shared := strings.Cut(env[name], ":")
 		block, err := parse(uuids, gib, shared)
 		if err == nil {
@@ -79,6 +86,18 @@ func FromEnv(env map[string]string) (GPUs, error) {
 	}
 	gib, shared := env[ShareGiB]
 	return parse(env[VisibleDevices], gib, shared)
+}
+
+// Blocks returns the names of the variables that [GPUs.BlockEnv] adds, in order.
+// Each stands for the device IDs of one block.
+func Blocks(env map[string]string) (names []string) {
+	for name := range env {
+		if strings.HasPrefix(name, blockPrefix) {
+			names = append(names, name)
+		}
+	}
+	slices.Sort(names)
+	return names
 }
 
 func parse(uuids, gib string, shared bool) (g GPUs, err error) {

@@ -9,11 +9,9 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
-	"syscall"
 	"time"
 
-	"github.com/google/renameio/v2"
-
+	"github.com/nomad-caravan/caravan/device/internal/statefile"
 	"github.com/nomad-caravan/caravan/internal/nvml"
 	"github.com/nomad-caravan/caravan/internal/nvml/health"
 )
@@ -56,23 +54,11 @@ func bootID() (string, error) {
 	return string(bytes.TrimSpace(id)), err
 }
 
-// checkOwner keeps another user from making the folder first, and with it cards sick or well.
-func (s Store) checkOwner() error {
-	info, err := os.Lstat(s.Dir)
-	if err != nil || s.ReadOnly {
-		return err
-	}
-	if owner := int(info.Sys().(*syscall.Stat_t).Uid); owner != os.Geteuid() && owner != 0 {
-		return fmt.Errorf("%s belongs to user %d; set state_dir to a folder of the agent's own", s.Dir, owner)
-	}
-	return nil
-}
-
 // load returns the records of this boot that it can read.
 func (s Store) load() ([]record, error) {
-	if err := s.checkOwner(); errors.Is(err, fs.ErrNotExist) {
+	if err := statefile.CheckOwner(s.Dir); errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
-	} else if err != nil {
+	} else if err != nil && !s.ReadOnly {
 		return nil, err
 	}
 	boot, err := bootID()
@@ -112,14 +98,7 @@ func (s Store) save(r record) (err error) {
 	if r.BootID, err = bootID(); err != nil {
 		return err
 	}
-	data, err := json.MarshalIndent(r, "", "  ")
-	if err != nil {
-		return err
-	}
-	if err := errors.Join(os.MkdirAll(s.Dir, 0o755), s.checkOwner()); err != nil {
-		return err
-	}
-	return renameio.WriteFile(s.path(r.Card.UUID), append(data, '\n'), 0o644, renameio.WithTempDir(s.Dir))
+	return statefile.Write(s.path(r.Card.UUID), r)
 }
 
 // Recorded lists the cards that have a record.

@@ -1,0 +1,198 @@
+// Package holders knows which tasks hold the cards. It finds those that Nomad has
+// lost count of because their card changed its mode, and those over their shares.
+//
+// Nomad tells a device plugin neither whom a reservation is for nor when it ends.
+// So each is recorded, and then matched with the tasks that run on the machine.
+package holders
+
+import (
+	"cmp"
+	"maps"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/nomad-caravan/caravan/internal/nomadtask"
+)
+
+// maxInterval is the longest between scans while there is a change to wait for.
+const maxInterval = 5 * time.Second
+
+// Options configures a Tracker.
+type Options struct {
+	Store Store
+	// Scan finds the tasks, and the owners of some processes.
+	Scan func(pids []int) (nomadtask.Node, error)
+	// Period is the time between scans while nothing changes.
+	Period time.Duration
+	// Timeout is how long a scan is waited for.
+	Timeout time.Duration
+	// Grace is how long a task that cannot be found still holds its card. After a
+	// reboot or its own restart, Nomad starts tasks without reserving their devices again.
+	Grace time.Duration
+	Log   hclog.Logger
+}
+
+// Tracker is safe for concurrent use.
+type Tracker struct {
+	options Options
+	started time.Time
+	// first says that no record was stored, so another plugin may have come before.
+	first bool
+
+	mu     sync.Mutex
+	ledger ledger
+	saved  []Holder // nil until the store has a record
+	// earlier are the tasks from before this process. Only their variables are
+	// believed with no reservation, or any job could have a card withheld.
+	earlier map[nomadtask.ID]bool
+	offered []Device
+	pids    []int
+	node    nomadtask.Node
+	scanned time.Time
+	pending chan scan // nil unless a scan is under way
+	failure string    // the last that was logged
+}
+
+type scan struct {
+	node nomadtask.Node
+	err  error
+}
+
+// New returns a tracker with what the store remembers.
+func New(options Options) *Tracker {
+	stored, err := options.Store.load()
+	if err != nil {
+		options.Log.Warn("cannot read which tasks hold the cards, so only those that run now are known", "error", err)
+	}
+	t := &Tracker{options: options, started: time.Now(), first: stored == nil, ledger: ledger{}, saved: stored, earlier: map[nomadtask.ID]bool{}}
+	for _, h := range stored {
+		t.ledger[h] = time.Time{}
+	}
+	return t
+}
+
+// Reserve records that a task is about to get devices, with a variable named block.
+func (t *Tracker) Reserve(block string, devices []Device) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, d := range devices {
+		t.ledger[Holder{Block: block, Device: d}] = time.Now()
+	}
+	t.refresh()
+}
+
+// Review returns the holders that Nomad does not count against what is offered,
+// in a stable order. It also returns the latest scan, which soon has the owners
+// of the processes.
+func (t *Tracker) Review(offered []Device, pids []int) (conflicts []Holder, node nomadtask.Node) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	changed := !slices.Equal(offered, t.offered)
+	t.offered, t.pids = offered, pids
+	if len(offered) > 0 && (changed || t.due()) {
+		t.refresh()
+	}
+	for h, missing := range t.ledger {
+		if h.conflicts(offered) && (missing.IsZero() || t.scanned.Sub(missing) < t.options.Grace) {
+			conflicts = append(conflicts, h)
+		}
+	}
+	slices.SortFunc(conflicts, compare)
+	return conflicts, t.node
+}
+
+func (t *Tracker) due() bool {
+	unknown := func(pid int) bool {
+		_, known := t.node.Owners[pid]
+		return !known
+	}
+	age := time.Since(t.scanned)
+	if age < min(maxInterval, t.options.Grace) {
+		return false
+	}
+	return age >= t.options.Period || t.starting() || !t.ledger.settled(t.offered) || slices.ContainsFunc(t.pids, unknown)
+}
+
+// starting reports whether Nomad may still be bringing tasks back.
+func (t *Tracker) starting() bool {
+	return t.scanned.IsZero() || time.Since(t.started) < t.options.Grace
+}
+
+func (t *Tracker) refresh() {
+	if result, ok := t.awaitScan(); ok {
+		t.apply(result)
+	}
+	holders := slices.SortedFunc(maps.Keys(t.ledger), compare)
+	if t.saved != nil && slices.Equal(holders, t.saved) {
+		return
+	}
+	holders = append([]Holder{}, holders...)
+	if err := t.options.Store.save(holders); err != nil {
+		t.logOnce("cannot store which tasks hold the cards, so a restart will know only those that run", err)
+		return
+	}
+	t.saved = holders
+}
+
+// awaitScan waits only for a scan that it starts, so one that hangs costs one
+// thread and one timeout.
+func (t *Tracker) awaitScan() (result scan, ok bool) {
+	if t.pending != nil {
+		select {
+		case <-t.pending: // It is too old to use.
+		default:
+			return scan{}, false
+		}
+	}
+	pending, pids := make(chan scan, 1), t.pids
+	t.pending = pending
+	go func() {
+		node, err := t.options.Scan(pids)
+		pending <- scan{node, err}
+	}()
+	select {
+	case result = <-pending:
+		t.pending = nil
+		return result, true
+	case <-time.After(t.options.Timeout):
+		return scan{err: os.ErrDeadlineExceeded}, true
+	}
+}
+
+func (t *Tracker) apply(result scan) {
+	if result.err != nil {
+		t.logOnce("cannot find the node's tasks, so a card that is withheld stays so", result.err)
+		return
+	}
+	tasks := result.node.Tasks
+	t.ledger.assign(tasks, os.Getppid())
+	for id, task := range tasks {
+		if t.starting() {
+			t.earlier[id] = true
+		}
+		if t.earlier[id] && (task.Blocks != nil || t.first) {
+			t.ledger.adopt(id, task, t.offered)
+		}
+	}
+	t.node, t.scanned = result.node, time.Now()
+	t.ledger.release(tasks, t.offered, t.scanned, t.options.Grace)
+}
+
+func (t *Tracker) logOnce(message string, err error) {
+	if t.failure != message {
+		t.failure = message
+		t.options.Log.Error(message, "error", err)
+	}
+}
+
+// compare puts reservations with no task last.
+func compare(a, b Holder) int {
+	return cmp.Or(
+		cmp.Compare(b.Task.Alloc, a.Task.Alloc), cmp.Compare(a.Task.Name, b.Task.Name), cmp.Compare(a.Block, b.Block),
+		cmp.Compare(a.Device.UUID, b.Device.UUID), cmp.Compare(a.Device.Group, b.Device.Group), cmp.Compare(a.Device.Shares, b.Device.Shares),
+	)
+}
