@@ -2,6 +2,7 @@ package driver
 
 import (
 	"strings"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -25,13 +26,24 @@ func (p *plugin) announce(t *task, events []lifecycle.Event, told int) int {
 			continue
 		}
 		told = e.Seq
-		select {
-		case p.events <- event{e, t}:
-		default:
-			p.log.Warn("dropped an event, as Nomad is not listening", "task", t.config.GetId(), "event", e.Message)
-		}
+		p.queue(t, e)
 	}
 	return told
+}
+
+// report queues an event of the plugin's own, which has no number. It is logged
+// too, since Nomad keeps only a task's latest.
+func (p *plugin) report(t *task, message string) {
+	p.log.Info(message, "task", t.config.GetId())
+	p.queue(t, lifecycle.Event{Time: time.Now(), Message: message})
+}
+
+func (p *plugin) queue(t *task, e lifecycle.Event) {
+	select {
+	case p.events <- event{e, t}:
+	default:
+		p.log.Warn("dropped an event, as Nomad is not listening", "task", t.config.GetId(), "event", e.Message)
+	}
 }
 
 func (p *plugin) TaskEvents(_ *pb.Empty, stream grpc.ServerStreamingServer[pb.TaskEvent]) error {
@@ -56,7 +68,7 @@ func (p *plugin) TaskEvents(_ *pb.Empty, stream grpc.ServerStreamingServer[pb.Ta
 			return err
 		}
 		// Once a task has ended, its folder may be the next one's.
-		if !isClosed(e.task.ended) {
+		if e.Seq > 0 && !isClosed(e.task.ended) {
 			_ = e.task.Dir.Tell(e.Seq) // At worst the next plugin repeats the event.
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -31,6 +32,8 @@ type task struct {
 	// ended is closed once the processes are gone and failure is set.
 	ended   chan struct{}
 	failure *lifecycle.Failure
+	// overrun is why the plugin stopped it, if it did.
+	overrun atomic.Pointer[lifecycle.Failure]
 }
 
 func (t *task) wasReady() bool { return isClosed(t.ready) }
@@ -61,18 +64,25 @@ func (p *plugin) follow(t *task) {
 	defer close(t.ended)
 	told, ready := t.Dir.Told(), sync.OnceFunc(func() { close(t.ready) })
 	for {
+		var unwatch func()
 		last, err := t.Dir.Watch(context.Background(), func(r supervisor.Record) {
+			if unwatch == nil && !r.Ended {
+				unwatch = p.holdToShare(t, r.PID)
+			}
 			if told = p.announce(t, r.Events, told); r.Status.Starts > 0 {
 				ready()
 			}
 		})
+		if unwatch != nil {
+			unwatch()
+		}
 		switch {
 		case err == nil:
-			t.failure = last.Failure
+			t.failure = cmp.Or(t.overrun.Load(), last.Failure)
 			return
 		case errors.Is(err, supervisor.ErrLost):
 			p.killStrays(t.config, t.handle)
-			t.failure = &lifecycle.Failure{Cause: lifecycle.CauseCrash, Message: err.Error(), ExitCode: 1}
+			t.failure = cmp.Or(t.overrun.Load(), &lifecycle.Failure{Cause: lifecycle.CauseCrash, Message: err.Error(), ExitCode: 1})
 			return
 		}
 		// The trouble is the plugin's, such as a lack of descriptors, and must not end the task.

@@ -7,6 +7,7 @@ import (
 	"regexp"
 	"slices"
 
+	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
 	"github.com/prometheus/procfs"
 )
 
@@ -107,9 +108,28 @@ func systemMemory() (*Memory, error) {
 	return newMemory(total, total-free, free)
 }
 
+// SampleMemory is [Device.Sample] for only the memory and the processes.
+func (d Device) SampleMemory(info Info) (Sample, error) {
+	var s Sample
+	p := d.begin()
+	p.sampleMemory(&s, info.UnifiedMemory)
+	return s, p.err()
+}
+
+// LimitMemory makes allocations fail that would take the processes of a control
+// group of version 2 past a size. The limit goes when the group is removed. It
+// needs root and a recent driver, and a lack of either is [Absent].
+func (d Device) LimitMemory(cgroup string, bytes int64) error {
+	// A soft limit would have to be cleared before Nomad removes the group.
+	const soft = 0
+	return d.library.call("nvmlDeviceSetMemoryLimits_v1", func() gonvml.Return {
+		return d.handle.SetMemoryLimits_v1(cgroup, soft, uint64(bytes))
+	})
+}
+
 // Process is one that computes on a card.
 type Process struct {
-	PID   int    `json:"pid"` // in the host's namespace
+	PID   int    `json:"pid"` // in the caller's PID namespace, or under older drivers the host's
 	Bytes *int64 `json:"bytes,omitempty"`
 }
 

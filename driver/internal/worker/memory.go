@@ -56,7 +56,7 @@ func (w *worker) heldByTheDead(library *nvml.Library, uuid string) int64 {
 	}
 	memory, memoryErr := card.Memory()
 	processes, processesErr := card.Processes()
-	share := int64(w.spec.GPUs.ShareGiB) << 30
+	share := w.spec.GPUs.ShareBytes()
 	if memoryErr != nil || processesErr != nil || share > 0 && memory.Free >= share {
 		return 0
 	}

@@ -52,6 +52,7 @@ type Card struct {
 	RemapFailed       bool
 	Processes         []Process
 	MPSClients        []Process
+	MemoryLimits      bool // whether the driver can limit a control group
 	MIG               bool
 	Instances         []Instance // one with no UUID is a hole
 	Fail              Failures
@@ -176,6 +177,9 @@ func (r *replies) hardware(id int, c Card) {
 	r.add(id, "nvmlDeviceGetNumGpuCores", c.Cores)
 	r.add(id, "nvmlDeviceGetSupportedEventTypes", eventTypes)
 	r.add(id, "nvmlDeviceRegisterEvents", eventTypes)
+	if c.MemoryLimits {
+		r.add(id, "nvmlDeviceSetMemoryLimits")
+	}
 	for link := range c.NVLinks {
 		r.add(id, fmt.Sprint("nvmlDeviceGetNvLinkState/", link), 1)
 	}

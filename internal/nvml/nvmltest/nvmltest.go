@@ -239,3 +239,9 @@ func (l *Library) Calls(uuid, function string) int {
 	}
 	return n
 }
+
+// Limited reports whether a control group's memory on a card has been given a hard limit, and no soft one.
+func (l *Library) Limited(uuid, cgroup string, bytes int64) bool {
+	l.tb.Helper()
+	return l.Calls(uuid, fmt.Sprintf("limit %s 0 %d", cgroup, bytes)) > 0
+}

@@ -7,7 +7,7 @@
 //                    CODE -1 blocks for as long as it stands.
 //   LIBRARY.events   appended records of five 64-bit words, as in struct record.
 //   LIBRARY.calls    gets a line for each call of a function that has a reply
-//                    "0 count/NAME".
+//                    "0 count/NAME", and for each memory limit that is set.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -252,6 +252,16 @@ struct process { u32 pid; u64 bytes; u32 gpu_instance, compute_instance; };
 
 PROCESSES(nvmlDeviceGetComputeRunningProcesses_v3)
 PROCESSES(nvmlDeviceGetMPSComputeRunningProcesses_v3)
+
+struct limits { const char *cgroup; u64 soft, hard; };
+
+int nvmlDeviceSetMemoryLimits_v1(device d, struct limits *in) {
+  ASK(d, NO_ARGUMENT);
+  int fd = open(calls_path, O_WRONLY | O_APPEND | O_CLOEXEC);
+  dprintf(fd, "%d limit %s %lu %lu\n", (int)(d - handles), in->cgroup, in->soft, in->hard);
+  close(fd);
+  return OK;
+}
 
 struct record { u64 device, type, data, gpu_instance, compute_instance; };
 struct event { device device; u64 type, data; u32 gpu_instance, compute_instance; };

@@ -1,0 +1,40 @@
+package driver
+
+import (
+	"syscall"
+	"time"
+
+	"github.com/nomad-caravan/caravan/driver/internal/lifecycle"
+	"github.com/nomad-caravan/caravan/driver/internal/share"
+	"github.com/nomad-caravan/caravan/internal/nomadtask"
+	"github.com/nomad-caravan/caravan/internal/reservation"
+)
+
+// overrunTimeout is short, since other tasks lack memory until it ends.
+const overrunTimeout = 5 * time.Second
+
+// holdToShare watches a task's GPU memory, if it has a share, until done is called.
+func (p *plugin) holdToShare(t *task, supervisorPID int) (done func()) {
+	gpus, err := reservation.FromEnv(t.config.GetDeviceEnv())
+	if err != nil || gpus.ShareGiB == 0 || len(gpus.UUIDs) != 1 {
+		return func() {}
+	}
+	return share.Watch(p.config.tools().NVML(), p.log, share.Task{
+		ID:         nomadtask.ID{Alloc: t.config.GetAllocId(), Name: t.config.GetName()},
+		Card:       gpus.UUIDs[0],
+		Bytes:      gpus.ShareBytes(),
+		Supervisor: supervisorPID,
+		Cgroup:     t.Cgroup.Unified,
+		Report:     func(message string) { p.report(t, message) },
+		Stop:       func(reason string) { go p.stopForOverrun(t, reason) },
+	})
+}
+
+// stopForOverrun uses an ordinary stop, which the supervisors of every release know.
+func (p *plugin) stopForOverrun(t *task, reason string) {
+	t.overrun.Store(&lifecycle.Failure{Cause: lifecycle.CauseError, Message: reason})
+	p.report(t, "Stopping, as "+reason)
+	if err := p.stop(t, overrunTimeout, syscall.SIGTERM); err != nil {
+		p.log.Error("could not stop a task that is over its share", "task", t.config.GetId(), "error", err)
+	}
+}
