@@ -38,6 +38,7 @@ var checks = []check{
 	{"ptx", "a kernel built ahead as PTX runs", (*machine).ptx},
 	{"onnx", "a model runs on ONNX Runtime's CUDA provider, in float32", (*machine).onnx},
 	{"idle", "utilization and power with no work", (*machine).idle},
+	{"context", "NVML gives a worker's memory, and CUDA's context fits the room that a share leaves for it", (*machine).contextSize},
 	{"neighbours", "two workers share the card", (*machine).neighbours},
 	{"kill", "SIGKILL frees the card of a spinning kernel", (*machine).kill},
 	{"fault", "a bad pointer ends its worker, and the card stays healthy", (*machine).fault},

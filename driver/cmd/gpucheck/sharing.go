@@ -7,7 +7,13 @@ import (
 	"io"
 	"os"
 
+	"github.com/prometheus/procfs"
+
 	"github.com/nomad-caravan/caravan/driver/internal/engine"
+	"github.com/nomad-caravan/caravan/driver/internal/kernel"
+	"github.com/nomad-caravan/caravan/internal/nomadtask"
+	"github.com/nomad-caravan/caravan/internal/nvml"
+	"github.com/nomad-caravan/caravan/internal/reservation"
 )
 
 // shareVariable tells a neighbour to leave the card when it is idle.
@@ -46,5 +52,36 @@ func (m *machine) beside(ctx context.Context, e engine.Engine, habit string, env
 		return err
 	}
 	fmt.Printf("beside an idle worker that %s: %v\n", habit, times)
+	return nil
+}
+
+// contextSize checks what holding a task to its share relies on. With one lane, echo
+// allocates next to nothing, so all that NVML counts is CUDA's.
+func (m *machine) contextSize(ctx context.Context) error {
+	m.host.GPUs.ShareGiB = 1
+	return m.withEcho(ctx, func(engine.Engine) error {
+		sample, err := m.sample()
+		if err != nil {
+			return notRun(err.Error())
+		}
+		bytes, err := nomadtask.MemoryByPID(procfs.DefaultMountPoint, sample.Processes)
+		if err != nil {
+			return notRun(err.Error())
+		}
+		return judgeContext(bytes[os.Getpid()])
+	}, func(c *kernel.Config) error {
+		c.Lanes = 1
+		return nil
+	})
+}
+
+func judgeContext(bytes int64) error {
+	if bytes == 0 {
+		return notRun("NVML does not give this process's memory, so a task that is over its share would go unnoticed here")
+	}
+	fmt.Printf("a worker's context takes %d MiB, and a share leaves %d MiB for it\n", bytes/nvml.MiB, reservation.ContextBytes/nvml.MiB)
+	if bytes > reservation.ContextBytes {
+		return errors.New("a task that takes all that it is told it may would be over its share")
+	}
 	return nil
 }
