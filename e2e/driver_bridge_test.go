@@ -12,6 +12,8 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/hashicorp/nomad/api"
+
 	"github.com/nomad-caravan/caravan/e2e/internal/cluster"
 	"github.com/nomad-caravan/caravan/internal/testenv"
 )
@@ -69,16 +71,39 @@ const bridged = `
 mode = "bridge"
 port "infer" { to = 9000 }`
 
+// The node has no keys, so its replicas must tell it from other hosts, through a mapped port too.
 func TestDriverJoinsABridgeNetwork(t *testing.T) {
 	t.Parallel()
-	withBridge(t, cluster.Options{}, func(c *cluster.Cluster) {
+	withBridge(t, cluster.Options{Open: true, RawExec: true}, func(c *cluster.Cluster) {
 		s := c.StartScheduler(t)
-		_, alloc := puppetJob{name: "bridged", network: bridged}.serve(t, c, s)
-		if _, err := postEcho(t.Context(), s.URL, "bridged", 1); err != nil {
-			t.Error(err)
+		for _, job := range []puppetJob{{name: "bridged", network: bridged}, {name: "echo"}} {
+			_, alloc := job.serve(t, c, s)
+			if _, err := postEcho(t.Context(), s.URL, job.name, 1); err != nil {
+				t.Error(err)
+			}
+			port := alloc.AllocatedResources.Shared.Ports[0]
+			wantSaid(t, getFromOtherHost(t, port, "/ready"), "200 OK")
+			wantSaid(t, getFromOtherHost(t, port, "/frames"), "401 Unauthorized", "caravan install --scheduler-key")
+			if job.network == bridged {
+				wantSaid(t, inTask(t, c, alloc, "cat /proc/net/dev /proc/net/tcp*"), "eth0", fmt.Sprintf(":%04X", 9000))
+			}
 		}
-		wantSaid(t, inTask(t, c, alloc, "cat /proc/net/dev /proc/net/tcp*"), "eth0", fmt.Sprintf(":%04X", 9000))
+
+		// A sidecar has an address of its own.
+		alloc := c.RunExample(t, "sidecar", "driver=raw_exec", "caravan="+cluster.Binary(t)).WaitAllocs(t, "running", 1)[0]
+		cluster.Wait(t, "the sidecar's status to name the step", func() error {
+			out, _ := c.Nomad(t, "alloc", "exec", "-i=false", "-task", "app", alloc.ID, cluster.Binary(t), "status", "echo").CombinedOutput()
+			if !strings.Contains(string(out), "so it refuses other hosts") {
+				return errors.New(string(out))
+			}
+			return nil
+		})
 	})
+}
+
+func getFromOtherHost(t *testing.T, port api.PortMapping, path string) string {
+	const get = `exec 3<>/dev/tcp/$0/$1 && printf 'GET %s HTTP/1.0\r\n\r\n' $2 >&3 && cat <&3`
+	return cluster.Output(t, exec.CommandContext(t.Context(), "ip", "netns", "exec", "other", "bash", "-c", get, port.HostIP, fmt.Sprint(port.Value), path))
 }
 
 func TestTheSidecarServesOnlyItsApplication(t *testing.T) {

@@ -17,7 +17,7 @@ type Description struct {
 	AllocID   string `json:"alloc_id"`
 	NodeID    string `json:"node_id"`
 	NodeName  string `json:"node_name"`
-	// ChecksTokens is false if the replica admits anyone.
+	// ChecksTokens is false if the replica admits callers that have no token.
 	ChecksTokens bool `json:"checks_tokens,omitempty"`
 
 	Batching Batching `json:"batching"`

@@ -9,6 +9,8 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/netip"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -139,17 +141,21 @@ func refusal(resp *http.Response) error {
 	return fmt.Errorf("%w: %s", ErrToken, strings.Join(strings.Fields(string(reason)), " "))
 }
 
-// Gate says whom a replica admits. With no keys, that is anyone.
+// Gate says whom a replica admits. The zero value admits only callers on loopback.
 type Gate struct {
+	// Keys sign the tokens that it admits, for the allocation AllocID.
 	Keys    []ed25519.PublicKey
 	AllocID string
+	// With no keys, it admits callers from the addresses of its Node, or if Anonymous, from any.
+	Node      []netip.Addr
+	Anonymous bool
 }
 
-// Guard passes on the requests that have a good token, without it, and those for [ReadyPath].
+// Guard passes on the requests that the gate admits, without their tokens, and those for [ReadyPath].
 func (g Gate) Guard(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if len(g.Keys) > 0 && r.URL.Path != ReadyPath {
-			if err := g.check(r.Header.Get(tokenHeader), peerThumbprint(r), time.Now()); err != nil {
+		if r.URL.Path != ReadyPath {
+			if err := g.admit(r); err != nil {
 				w.Header().Set("WWW-Authenticate", tokenHeader)
 				w.Header().Set("Connection", "close") // Or else the body would be read first.
 				http.Error(w, err.Error(), http.StatusUnauthorized)
@@ -159,6 +165,18 @@ func (g Gate) Guard(next http.Handler) http.Handler {
 		r.Header.Del(tokenHeader)
 		next.ServeHTTP(w, r)
 	})
+}
+
+func (g Gate) admit(r *http.Request) error {
+	if len(g.Keys) > 0 {
+		return g.check(r.Header.Get(tokenHeader), peerThumbprint(r), time.Now())
+	}
+	from, _ := netip.ParseAddrPort(r.RemoteAddr) // No address is no node's.
+	if caller := from.Addr(); g.Anonymous || caller.IsLoopback() || slices.Contains(g.Node, caller) {
+		return nil
+	}
+	return errors.New("its node has no scheduler_keys, so it refuses other hosts; give the schedulers a signing_key_file, " +
+		"run `caravan install --scheduler-key KEY` on the node, and restart the agent and the task")
 }
 
 // check words its errors for the operator who reads them in `caravan status`.

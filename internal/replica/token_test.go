@@ -9,6 +9,8 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/http/httptest"
+	"net/netip"
 	"strings"
 	"sync"
 	"testing"
@@ -82,6 +84,30 @@ func TestAGateSaysWhyItRefusesAToken(t *testing.T) {
 	} {
 		if got := fmt.Sprint(gate.check(test.token, "", now)); !strings.Contains(got, test.want) {
 			t.Errorf("%s: got %s, want %s", name, got, test.want)
+		}
+	}
+}
+
+func TestAGateWithNoKeysRefusesOtherHosts(t *testing.T) {
+	node := []netip.Addr{netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8::1")}
+	for name, test := range map[string]struct {
+		gate       Gate
+		from, path string
+		want       int
+	}{
+		"loopback":               {Gate{}, "127.0.0.1:1", MetricsPath, 200},
+		"its node":               {Gate{Node: node}, "192.0.2.1:1", MetricsPath, 200},
+		"its node, by IPv6":      {Gate{Node: node}, "[2001:db8::1]:1", MetricsPath, 200},
+		"another host":           {Gate{Node: node}, "192.0.2.2:1", MetricsPath, 401},
+		"a health check":         {Gate{Node: node}, "192.0.2.2:1", ReadyPath, 200},
+		"with the opt-out":       {Gate{Anonymous: true}, "192.0.2.2:1", MetricsPath, 200},
+		"keys overrule the rest": {Gate{Keys: gate.Keys, Anonymous: true}, "127.0.0.1:1", MetricsPath, 401},
+	} {
+		w, r := httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, test.path, nil)
+		r.RemoteAddr = test.from
+		test.gate.Guard(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {})).ServeHTTP(w, r)
+		if w.Code != test.want {
+			t.Errorf("%s: got %d %s, want %d", name, w.Code, w.Body, test.want)
 		}
 	}
 }

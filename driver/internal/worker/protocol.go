@@ -1,8 +1,6 @@
 package worker
 
 import (
-	"crypto/ed25519"
-
 	"github.com/nomad-caravan/caravan/driver/internal/engine"
 	"github.com/nomad-caravan/caravan/driver/internal/lifecycle"
 	"github.com/nomad-caravan/caravan/driver/internal/sandbox"
@@ -40,8 +38,7 @@ type Spec struct {
 	GPUs     reservation.GPUs
 	CacheDir string
 	Tools    engine.Tools
-	// SchedulerKeys sign the tokens that it admits. With none it admits anyone.
-	SchedulerKeys []ed25519.PublicKey
+	Gate     replica.Gate
 }
 
 // Order is what a supervisor asks.

@@ -94,7 +94,7 @@ func (w *worker) report(r Report) {
 
 func (w *worker) run(drain, finish context.Context) error {
 	w.server = replica.NewServer(w.log)
-	gate := replica.Gate{Keys: w.spec.SchedulerKeys, AllocID: w.spec.Description.AllocID}
+	gate := w.spec.Gate
 	go replica.Serve(w.listener, gate.Guard(w.routes())) //nolint:errcheck // It ends when the listener is closed.
 	go w.beat()
 

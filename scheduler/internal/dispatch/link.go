@@ -124,7 +124,7 @@ func (m *Model) converse(ctx context.Context, l *link, r *model.Replica) error {
 			l.wasReady = true
 			l.log.Info("replica is ready")
 			if m.d.unguarded(r.Addr, &ready.Description) {
-				l.log.Warn("anyone who can reach this replica can use it; " + closeReplicas)
+				l.log.Warn("this replica can be used without an API key; " + closeReplicas)
 			}
 			if ready.Description.Slots > 0 {
 				m.d.running.Go(func() { m.watchServer(ctx, l, r) })

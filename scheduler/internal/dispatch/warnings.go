@@ -11,9 +11,9 @@ import (
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 )
 
-const closeReplicas = "set scheduler_keys in the driver's config, and restart the tasks"
+const closeReplicas = "give the schedulers a signing_key_file, run `caravan install --scheduler-key KEY` on the nodes, and restart the agents and the tasks"
 
-// unguarded reports whether a replica admits anyone where that matters: off
+// unguarded reports whether a replica checks no token where that matters: off
 // loopback, or for an operator who has shown with a signing key that it should not.
 func (d *Dispatcher) unguarded(addr string, said *replica.Description) bool {
 	if said == nil || said.ChecksTokens || said.AllocID == "" { // With no ID it joined by tags, and cannot check.
@@ -35,6 +35,6 @@ func (d *Dispatcher) warnOfUnguarded(models []api.Model) []string {
 	if count == 0 {
 		return nil
 	}
-	return []string{fmt.Sprintf("anyone who can reach them can use %d of the replicas, on nodes [%.200s]; %s",
+	return []string{fmt.Sprintf("%d of the replicas can be used without an API key, on nodes [%.200s]; %s",
 		count, strings.Join(slices.Sorted(maps.Keys(nodes)), ", "), closeReplicas)}
 }

@@ -1,0 +1,28 @@
+package driver
+
+import (
+	"net"
+	"net/netip"
+
+	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
+	"github.com/nomad-caravan/caravan/internal/replica"
+)
+
+// gate says whom a task's replica admits. The plugin lists the node's addresses,
+// since a worker in bridge mode sees only those of its group.
+func (p *plugin) gate(task *pb.TaskConfig) replica.Gate {
+	gate := replica.Gate{Keys: p.schedulerKeys, AllocID: task.GetAllocId(), Anonymous: p.config.AllowAnonymous}
+	if len(gate.Keys) > 0 || gate.Anonymous {
+		return gate
+	}
+	addrs, err := net.InterfaceAddrs()
+	if err != nil {
+		p.log.Warn("could not list the node's addresses, so the task admits only callers on loopback", "error", err)
+	}
+	for _, addr := range addrs {
+		if prefix, err := netip.ParsePrefix(addr.String()); err == nil {
+			gate.Node = append(gate.Node, prefix.Addr())
+		}
+	}
+	return gate
+}
