@@ -114,7 +114,7 @@ job "caravan" {
       # A scheduler reads keys and certificates again by itself. A restart from here,
       # or an error for an item that is missing, would stop every scheduler at once.
       dynamic "template" {
-        for_each = concat(["keys", "signing_key"], var.tls ? ["tls_cert", "tls_key"] : [])
+        for_each = concat(["keys", "signing_key", "server_keys"], var.tls ? ["tls_cert", "tls_key"] : [])
         content {
           destination = "secrets/${template.value}"
           data        = "{{ with nomadVar \"nomad/jobs/caravan\" }}{{ index . \"${template.value}\" }}{{ end }}"
@@ -128,6 +128,7 @@ job "caravan" {
           listen           = "${var.bind}:${var.port}"
           keys_file        = "{{ env "NOMAD_SECRETS_DIR" }}/keys"
           signing_key_file = "{{ env "NOMAD_SECRETS_DIR" }}/signing_key"
+          server_keys_file = "{{ env "NOMAD_SECRETS_DIR" }}/server_keys"
           {{ if ${var.tls} }}
           tls {
             cert_file = "{{ env "NOMAD_SECRETS_DIR" }}/tls_cert"

@@ -86,7 +86,7 @@ func loadConfig(path string, custom ...pipeline.Definition) (config, error) {
 		"keys_file": secretPath{&c.KeysFile}, "allow_anonymous": &c.AllowAnonymous, "anonymous_admin": &c.AnonymousAdmin,
 		"allow_plaintext": &c.AllowPlaintext, "share_caches": &c.ShareCaches, "pass_headers": &c.PassHeaders,
 		"tls":              keys{"cert_file": secretPath{&c.TLS.CertFile}, "key_file": secretPath{&c.TLS.KeyFile}},
-		"signing_key_file": secretPath{&c.SigningKeyFile}, "encrypt_frames": &c.EncryptFrames,
+		"signing_key_file": secretPath{&c.SigningKeyFile}, "encrypt_frames": &c.EncryptFrames, "server_keys_file": secretPath{&c.ServerKeysFile},
 		"queue": keys{
 			"max_requests": &c.Queue.MaxRequests, "max_bytes": &c.Queue.MaxBytes, "aging": &c.Queue.Aging, "replica_wait": &c.Queue.ReplicaWait,
 		},

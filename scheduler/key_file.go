@@ -11,7 +11,7 @@ import (
 	"github.com/nomad-caravan/caravan/scheduler/internal/access"
 )
 
-// keysFormat is the version of the keys file, which need not state it.
+// keysFormat is the version of a keys file or a server keys file, which need not state it.
 type keysFormat struct{}
 
 func (keysFormat) UnmarshalText(text []byte) error {

@@ -29,6 +29,7 @@ import (
 // security is the part of the config that says who may call the scheduler, and how.
 type security struct {
 	KeysFile       string `json:"keys_file"`
+	ServerKeysFile string `json:"server_keys_file"`
 	AllowAnonymous bool   `json:"allow_anonymous"`
 	AnonymousAdmin bool   `json:"anonymous_admin"`
 	AllowPlaintext bool   `json:"allow_plaintext"`
@@ -104,6 +105,8 @@ type credentials struct {
 	security
 	keys        atomic.Pointer[access.Keys]
 	certificate atomic.Pointer[tls.Certificate]
+	// serverKeys is nil without a file.
+	serverKeys *atomic.Pointer[access.ServerKeys]
 }
 
 // followCredentials loads them and the other files, and keeps them up to date until stop.
@@ -111,6 +114,10 @@ func followCredentials(c config, files []reload.File, metrics prometheus.Registe
 	cr = &credentials{security: c.security}
 	if c.KeysFile != "" {
 		files = append(files, cr.keysFile(c.Namespace))
+	}
+	if c.ServerKeysFile != "" {
+		cr.serverKeys = new(atomic.Pointer[access.ServerKeys])
+		files = append(files, cr.serverKeysFile(c.Namespace))
 	}
 	if c.TLS.CertFile != "" {
 		files = append(files, cr.certificateFiles(metrics))
@@ -144,6 +151,16 @@ func (cr *credentials) keysFile(namespace string) reload.File {
 		}
 		cr.keys.Store(&all)
 		return nil
+	}}
+}
+
+func (cr *credentials) serverKeysFile(namespace string) reload.File {
+	return reload.File{Name: "server_keys", Paths: []string{cr.ServerKeysFile}, Load: func(texts [][]byte) error {
+		all, err := parseServerKeys(texts[0], cr.ServerKeysFile, namespace)
+		if err == nil {
+			cr.serverKeys.Store(&all)
+		}
+		return err
 	}}
 }
 

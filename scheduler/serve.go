@@ -68,6 +68,7 @@ func serve(ctx context.Context, c config, listener net.Listener, log hclog.Logge
 	defer tracer.Close()
 	routing := dispatch.Routing{Pipelines: c.Pipelines.Routing, Delay: c.Delay.Routing.limits(), Monitor: decisions.Observe}
 	dispatching := dispatch.Config{Namespace: c.Namespace, Log: log, Metrics: registry, Routing: routing, Issuer: issuer, Limits: c.limits()}
+	dispatching.ServerKeys = credentials.serverKeys
 	if n, ok := sources[0].(discovery.Nomad); ok {
 		dispatching.Rolling = n.Rolling
 	}

@@ -10,7 +10,13 @@ variable "gpus" {
 
 variable "image" {
   type    = string
-  default = "vllm/vllm-openai:latest"
+  default = "vllm/vllm-openai:v0.32.0"
+}
+
+variable "network" {
+  description = "A host_network of the clients that only the schedulers can reach."
+  type        = string
+  default     = "private"
 }
 
 variable "name" {
@@ -46,8 +52,10 @@ job "vllm-docker" {
     }
 
     network {
+      # vLLM's key guards only some of its routes.
       port "infer" {
-        to = 8000
+        to           = 8000
+        host_network = var.network
       }
     }
 
@@ -75,12 +83,19 @@ job "vllm-docker" {
         ports              = ["infer"]
         shm_size           = 4 * 1024 * 1024 * 1024 # Its processes talk through shared memory.
         args = [
-          "--model", var.model, "--served-model-name", var.name,
+          var.model, "--served-model-name", var.name,
           "--max-num-seqs", var.slots, "--tensor-parallel-size", var.gpus,
           "--enable-prompt-tokens-details",
           # Caravan probes it each second, which would fill its log.
           "--disable-uvicorn-access-log",
         ]
+      }
+
+      # The task waits until its Variable has a key.
+      template {
+        destination = "secrets/vllm.env"
+        env         = true
+        data        = "VLLM_API_KEY={{ with nomadVar \"nomad/jobs/${var.name}\" }}{{ .api_key }}{{ end }}"
       }
 
       env {

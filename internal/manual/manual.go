@@ -40,6 +40,7 @@ const (
 	AgentConfig
 	SchedulerConfig
 	KeysFile
+	ServerKeysFile
 	Policy
 )
 
@@ -66,6 +67,7 @@ var (
 		{AgentConfig, nil, "plugin plugin_dir"},
 		{SchedulerConfig, nil, "listen keys_file signing_key_file pipeline mqtt tracing"},
 		{KeysFile, nil, "key"},
+		{ServerKeysFile, nil, "model"},
 		{Policy, nil, "namespace"},
 	}
 

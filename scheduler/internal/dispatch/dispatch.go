@@ -10,12 +10,14 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/internal/version"
+	"github.com/nomad-caravan/caravan/scheduler/internal/access"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/discovery"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
@@ -27,6 +29,8 @@ type Config struct {
 	Limits  model.Limits
 	Routing Routing
 	Issuer  *replica.Issuer
+	// ServerKeys, unless nil, holds those that are in force.
+	ServerKeys *atomic.Pointer[access.ServerKeys]
 	// Rolling reports whether a job has allocations of more than one version. It is nil without Nomad.
 	Rolling func(ctx context.Context, namespace, jobID string) (bool, error)
 	// Namespace is the one whose models are called by their bare names.

@@ -6,9 +6,11 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"sync/atomic"
 	"time"
 
 	"github.com/nomad-caravan/caravan/internal/replica"
+	"github.com/nomad-caravan/caravan/scheduler/internal/access"
 	"github.com/nomad-caravan/caravan/scheduler/internal/discovery"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 )
@@ -70,10 +72,14 @@ func (l *link) doubt() {
 
 func (l *link) check(ctx context.Context) error {
 	status, _, err := l.get(ctx, replica.ModelsPath)
-	if err == nil && (status < http.StatusOK || status >= http.StatusMultipleChoices) {
-		return fmt.Errorf("GET %s: %d %s", replica.ModelsPath, status, http.StatusText(status))
+	switch {
+	case err != nil || status >= http.StatusOK && status < http.StatusMultipleChoices:
+		return err
+	case status == http.StatusUnauthorized || status == http.StatusForbidden:
+		return fmt.Errorf("GET %s: %d %s; put the server's key in the scheduler's server_keys_file, with outside_nomad = true if it is no job of Nomad's",
+			replica.ModelsPath, status, http.StatusText(status))
 	}
-	return err
+	return fmt.Errorf("GET %s: %d %s", replica.ModelsPath, status, http.StatusText(status))
 }
 
 func (l *link) get(ctx context.Context, path string) (status int, page []byte, err error) {
@@ -90,6 +96,30 @@ func (l *link) get(ctx context.Context, path string) (status int, page []byte, e
 	defer resp.Body.Close()
 	page, err = io.ReadAll(io.LimitReader(resp.Body, maxPageBytes))
 	return resp.StatusCode, page, err
+}
+
+// keyedTransport gives a server that joined by tags the key that is held for its model.
+type keyedTransport struct {
+	base  http.RoundTripper
+	keys  *atomic.Pointer[access.ServerKeys]
+	model access.ModelName
+	// inNomad says that Nomad has told the server's namespace. Consul alone cannot.
+	inNomad bool
+}
+
+func (m *Model) withServerKey(base http.RoundTripper, r *model.Replica) http.RoundTripper {
+	if !r.Joined || m.d.config.ServerKeys == nil {
+		return base
+	}
+	return keyedTransport{base, m.d.config.ServerKeys, access.ModelName{Namespace: m.key.namespace, Name: m.key.name}, r.JobID != ""}
+}
+
+func (t keyedTransport) RoundTrip(req *http.Request) (*http.Response, error) {
+	if key, held := (*t.keys.Load())[t.model]; held && (t.inNomad || key.OutsideNomad) {
+		req = req.Clone(req.Context())
+		req.Header.Set("Authorization", "Bearer "+key.Secret)
+	}
+	return t.base.RoundTrip(req)
 }
 
 // HasJoined reports whether any server has joined by tags.

@@ -54,7 +54,7 @@ func (m *Model) startLink(r *model.Replica) *link {
 		l.pass = m.d.config.Issuer.Pass(r.AllocID)
 	}
 	client := newClient(r.Addr, l.pass)
-	l.transport = l.pass.Transport(client)
+	l.transport = m.withServerKey(l.pass.Transport(client), r)
 	m.d.running.Go(func() {
 		defer client.CloseIdle()
 		m.keepLinked(ctx, l, r)
