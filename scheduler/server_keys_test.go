@@ -39,11 +39,10 @@ func TestAServersKeyGoesOnlyToThatServer(t *testing.T) {
 
 	writeFile(t, path, secret+" = 1")
 	log.await(t, "could not reload")
-	kept := log.String()
+	wantNone(t, "the log", log.String(), "CANARY")
 	for _, route := range []string{"/metrics", "/api/v1/config", "/api/v1/overview", "/api/v1/requests?ended=true"} {
-		kept += h.call(route, "").want(t, http.StatusOK).body
+		wantNone(t, route, h.call(route, "").want(t, http.StatusOK).body, "CANARY")
 	}
-	wantNone(t, "the log or a reply", kept, "CANARY")
 }
 
 func TestAMistakeInTheServerKeysIsNamedAndNotQuoted(t *testing.T) {
