@@ -24,7 +24,7 @@ const maxHeadBytes = 1 << 20
 // Client is an [http.RoundTripper] for one server. It works on its caller's goroutine,
 // and sends nothing twice but a GET. A request must know its length, and one goroutine uses its reply.
 type Client struct {
-	// Dial returns TCP, or TLS over that.
+	// Dial returns a TCP or Unix socket, or TLS over one.
 	Dial func(context.Context) (net.Conn, error)
 	// IdleTimeout is how long an unused connection is kept. With 0, each request has its own.
 	IdleTimeout time.Duration

@@ -3,7 +3,6 @@ package http1
 import (
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"sync"
 	"syscall"
@@ -55,7 +54,7 @@ func (h *hangUps) tellAll(fd uintptr) (done bool) {
 }
 
 // watch has tell called once, if the client hangs up before stop. Closing the socket ends Linux's part.
-func (h *hangUps) watch(socket *net.TCPConn, tell func()) (stop func(), err error) {
+func (h *hangUps) watch(socket syscall.Conn, tell func()) (stop func(), err error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.last++

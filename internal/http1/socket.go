@@ -4,6 +4,7 @@ import (
 	"crypto/tls"
 	"io"
 	"net"
+	"syscall"
 	"time"
 
 	"github.com/nomad-caravan/caravan/internal/rawtcp"
@@ -58,11 +59,17 @@ func move(set *time.Time, wanted time.Time) bool {
 	return true
 }
 
-func rawOf(stream net.Conn) *net.TCPConn {
+// rawConn is a TCP or Unix socket.
+type rawConn interface {
+	net.Conn
+	syscall.Conn
+}
+
+func rawOf(stream net.Conn) rawConn {
 	if secure, ok := stream.(*tls.Conn); ok {
 		stream = secure.NetConn()
 	}
-	return stream.(*net.TCPConn)
+	return stream.(rawConn)
 }
 
 func closeWrite(stream net.Conn) error {

@@ -58,8 +58,8 @@ func portEndpoint(addr string) endpoint {
 }
 
 func socketEndpoint(path string) endpoint {
-	dial := func(ctx context.Context, _, _ string) (net.Conn, error) { return dialSocket(ctx, path) }
-	return endpoint{variable: socketVariable, host: "localhost", transport: &http.Transport{DialContext: dial, DisableKeepAlives: true, DisableCompression: true}}
+	dial := func(ctx context.Context) (net.Conn, error) { return dialSocket(ctx, path) }
+	return endpoint{variable: socketVariable, host: "localhost", transport: &http1.Client{Dial: dial}}
 }
 
 // socketFolder lies in the task's folder, where a worker starts.
