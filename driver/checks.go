@@ -115,6 +115,10 @@ func examineONNX(ctx context.Context, tools engine.Tools, dir string, r *checkup
 func (c config) examineSandbox(r *checkup.Report) {
 	const subject, enable = "sandbox", "use Linux 5.13 or later, with landlock in its lsm= list"
 	switch abi := sandbox.LandlockABI(); {
+	case abi == 1 && c.AllowNoLandlock:
+		r.Warn(subject, "Landlock's ABI is 1, so servers run without it", "use Linux 5.19 or later")
+	case abi == 1:
+		r.Warn(subject, "Landlock's ABI is 1, which forbids the renames that vLLM's compiler needs", "for vLLM, use Linux 5.19 or later, or set allow_no_landlock = true")
 	case abi > 0:
 		r.OK(subject, "Landlock's ABI is %d", abi)
 	case c.AllowNoLandlock:

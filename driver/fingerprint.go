@@ -62,6 +62,8 @@ func (p *plugin) fingerprint() *pb.DriverFingerprint {
 
 	fingerprint := &pb.DriverFingerprint{Attributes: attributes, Health: pb.Health_HEALTH_HEALTHY, HealthDescription: "Healthy"}
 	switch {
+	case p.landlock() == 1 && p.config.AllowNoLandlock:
+		fingerprint.HealthDescription = "Healthy, but servers run without Landlock"
 	case p.landlock() > 0:
 	case p.config.AllowNoLandlock:
 		fingerprint.HealthDescription = "Healthy, but tasks run without Landlock"

@@ -121,6 +121,7 @@ func TestServerThatRenamesUnderLandlockABI1(t *testing.T) {
 			f.plugin.landlock = func() int { return 1 }
 			if allowed {
 				must(t, f.start().call(callAnswer))
+				wantText(t, f.plugin.fingerprint().GetHealthDescription(), "servers run without Landlock")
 			} else {
 				wantText(t, f.failure(), "Landlock ABI 1", "allow_no_landlock = true")
 			}
