@@ -14,7 +14,7 @@ GO_TEST := go test -vet=off $(SHORT)
 
 PYTHON_FILES = $(shell find . -name .tools -prune -o -name '*.py' -print)
 
-.PHONY: help build dist tools demo test interop screenshot chaos chaos-short soak bench lint generate gpu-check gpu-check-pack
+.PHONY: help build dist tools demo test interop screenshot chaos chaos-short upgrade-test vm-test soak bench lint generate gpu-check gpu-check-pack
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -31,7 +31,7 @@ demo: .tools/bin/nomad build ## Run the search example on a private cluster
 	PATH="$(CURDIR)/.tools/bin:$$PATH" go run ./internal/demo
 
 test: tools ## Run the unit tests, then the end-to-end tests on real Nomad and Consul
-	$(GO_TEST) -race $$(go list ./... | grep -Ev '/e2e(/interop|/chaos)?$$')
+	$(GO_TEST) -race $$(go list ./... | grep -Ev '/e2e(/interop|/chaos|/upgrade)?$$')
 	$(GO_TEST) -run Published ./scheduler/internal/simulate # These are too slow under the race detector.
 	$(GO_TEST) -count=1 -parallel=4 -timeout=20m ./e2e
 
@@ -48,6 +48,18 @@ chaos: .tools/bin/nomad .tools/bin/consul ## Cause FAULTS faults, drawn from SEE
 
 chaos-short: ## Cause one each of the faults that are soon over
 	$(MAKE) chaos FAULTS=7 ONLY='kill (the|scheduler)|fail a card|for a moment'
+
+upgrade-test: .tools/bin/nomad .tools/release-0ff93c1/caravan ## Upgrade a busy cluster from the last release, which is built from git's history
+	CARAVAN_TEST_NO_SKIP=1 $(GO_TEST) -count=1 -timeout=20m -v ./e2e/upgrade
+
+.tools/release-%/caravan:
+	tools/build-release.sh $* $(@D)
+
+vm-test: dist .tools/bin/nomad .tools/vm/root.img ## Test the .deb under systemd and cgroup v2, in an emulated Debian guest
+	tools/vm-test.sh
+
+.tools/vm/root.img:
+	tools/vm-image.sh $(@D)
 
 soak: tools ## Look for growth in memory, goroutines and files over 20 minutes
 	go test -timeout=40m -run '^$$' -bench Soak -benchtime 20m ./e2e
