@@ -8,34 +8,36 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/nomad-caravan/caravan/internal/acl"
-)
-
-const (
-	// waitTime is also how often a list is read again if nothing seems to change.
-	waitTime = 30 * time.Second
-	// feedPause keeps a busy cluster's every change from costing a whole list.
-	feedPause = 100 * time.Millisecond
+	"github.com/nomad-caravan/caravan/scheduler/internal/changes"
 )
 
 // feed says when one of Nomad's lists should be read again. It carries no data,
 // so the loop that reads is never shown a list from before its own last write.
 type feed struct {
-	block  func(*nomad.QueryOptions) (*nomad.QueryMeta, error)
-	cancel context.CancelFunc // nil unless it is watched
-	fresh  atomic.Bool
+	block func(*nomad.QueryOptions) (*nomad.QueryMeta, error)
+	// topic is that of the events that name the entries which change, if there are any.
+	topic nomad.Topic
+
+	tracker *changes.Tracker
+	cancel  context.CancelFunc // nil unless it is watched
+	fresh   atomic.Bool
 }
 
-// refresh reads a list if it may have changed, and watches it from then on.
-func (p *Placer) refresh(ctx context.Context, f *feed, read func(context.Context) error) error {
+// refresh reads what may have changed of a list, and watches it from then on.
+func (p *Placer) refresh(ctx context.Context, f *feed, read func(context.Context) error) (err error) {
 	if f.cancel == nil {
-		var watching context.Context
-		watching, f.cancel = context.WithCancel(ctx)
-		p.running.Go(func() { f.watch(watching, p.poke) })
+		watching, cancel := context.WithCancel(ctx)
+		tracker := &changes.Tracker{List: f.block, Topic: f.topic, Client: p.Nomad}
+		f.tracker, f.cancel = tracker, cancel
+		p.running.Go(func() { f.watch(watching, tracker, p.poke) })
 	}
-	if f.fresh.Swap(true) {
-		return nil
+	changed, all := f.tracker.Take()
+	if !f.fresh.Swap(true) || all {
+		err = read(ctx)
 	}
-	err := read(ctx)
+	if err == nil && len(changed) > 0 { // Only the jobs' feed has a topic.
+		err = p.mirror.updateJobs(ctx, changed)
+	}
 	if err != nil {
 		f.fresh.Store(false)
 	}
@@ -50,24 +52,14 @@ func (f *feed) stop() {
 	}
 }
 
-func (f *feed) watch(ctx context.Context, poke func()) {
-	for index := uint64(0); ; {
-		call, cancel := context.WithTimeout(ctx, waitTime+waitTime/2)
-		query := nomad.QueryOptions{Namespace: nomad.AllNamespacesNamespace, WaitIndex: index, WaitTime: waitTime, PerPage: 1}
-		meta, err := f.block(query.WithContext(call))
-		cancel()
+func (f *feed) watch(ctx context.Context, tracker *changes.Tracker, poke func()) {
+	for {
+		pause := errorPause
+		if acl.Denied(tracker.Run(ctx, poke)) {
+			pause = deniedPause
+		}
 		f.fresh.Store(false)
 		poke()
-
-		pause := feedPause
-		switch {
-		case acl.Denied(err):
-			index, pause = 0, deniedPause
-		case err != nil: // The servers may come back with a lower index.
-			index, pause = 0, errorPause
-		default:
-			index = max(meta.LastIndex, 1)
-		}
 		select {
 		case <-ctx.Done():
 			return

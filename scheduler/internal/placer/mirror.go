@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"net/http"
 	"slices"
 
@@ -11,6 +12,7 @@ import (
 
 	"github.com/nomad-caravan/caravan/internal/acl"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/changes"
 	"github.com/nomad-caravan/caravan/scheduler/internal/scaling"
 	"github.com/nomad-caravan/caravan/scheduler/internal/template"
 )
@@ -35,8 +37,10 @@ type mirror struct {
 
 func newMirror(c *nomad.Client) mirror {
 	return mirror{
-		nomad:   c,
-		jobFeed: feed{block: metaOf(c.Jobs().List)}, nodeFeed: feed{block: metaOf(c.Nodes().List)}, allocFeed: feed{block: metaOf(c.Allocations().List)},
+		nomad: c,
+		jobs:  map[scaling.Name]scaling.Job{}, found: map[scaling.Name][]*template.Template{},
+		jobFeed:  feed{block: metaOf(c.Jobs().List), topic: nomad.TopicJob},
+		nodeFeed: feed{block: metaOf(c.Nodes().List)}, allocFeed: feed{block: metaOf(c.Allocations().List)},
 	}
 }
 
@@ -48,34 +52,55 @@ func (m *mirror) readJobs(ctx context.Context) error {
 	if err != nil {
 		return acl.Failed(err, "list Nomad's jobs", "list-jobs")
 	}
-	slices.SortFunc(stubs, func(a, b *nomad.JobListStub) int { return cmp.Compare(a.CreateIndex, b.CreateIndex) })
-	next := mirror{jobs: map[scaling.Name]scaling.Job{}, found: map[scaling.Name][]*template.Template{}}
+	gone, changed := maps.Clone(m.jobs), map[changes.Name]changes.Change{}
 	for _, stub := range stubs {
 		name := scaling.Name{Namespace: stub.Namespace, Name: stub.ID}
-		job, found := m.jobs[name], m.found[name]
-		if (job.Index != stub.JobModifyIndex || job.Stopped != stub.Stop) && stub.ParentID == "" {
-			switch whole, err := m.readJob(ctx, name); {
-			case acl.HasStatus(err, http.StatusNotFound):
-				continue
-			case acl.Denied(err): // What was last known of it stands.
-				next.unreadable = err
-			case err != nil:
-				return err
-			default:
-				found = template.Find(whole)
-				job = scaling.Job{Stopped: *whole.Stop, Version: *whole.Version, Created: *whole.CreateIndex, Index: *whole.JobModifyIndex, Replica: template.ReadReplica(whole)}
-			}
+		delete(gone, name)
+		if job := m.jobs[name]; (job.Index != stub.JobModifyIndex || job.Stopped != stub.Stop) && stub.ParentID == "" {
+			changed[changes.Name(name)] = changes.Change{}
 		}
-		next.jobs[name], next.found[name], next.templates = job, found, append(next.templates, found...)
 	}
-	m.jobs, m.found, m.templates, m.unreadable = next.jobs, next.found, oneForEachModel(next.templates), next.unreadable
+	m.unreadable = nil
+	return m.updateJobs(ctx, changed, slices.Collect(maps.Keys(gone))...)
+}
+
+// updateJobs reads the jobs that changed, and forgets those that are gone. If it fails, it does neither.
+func (m *mirror) updateJobs(ctx context.Context, changed map[changes.Name]changes.Change, gone ...scaling.Name) error {
+	jobs, found := maps.Clone(m.jobs), maps.Clone(m.found)
+	for name, change := range changed {
+		name := scaling.Name(name)
+		switch job, err := m.readJobAfter(ctx, name, change); {
+		case acl.HasStatus(err, http.StatusNotFound):
+			gone = append(gone, name)
+		case acl.Denied(err): // What was last known of it stands.
+			jobs[name], m.unreadable = m.jobs[name], err
+		case err != nil:
+			return err
+		default:
+			found[name] = template.Find(job)
+			jobs[name] = scaling.Job{Stopped: *job.Stop, Version: *job.Version, Created: *job.CreateIndex, Index: *job.JobModifyIndex, Replica: template.ReadReplica(job)}
+		}
+	}
+	for _, name := range gone {
+		delete(jobs, name)
+		delete(found, name)
+	}
+	var templates []*template.Template
+	for _, name := range slices.SortedFunc(maps.Keys(found), func(a, b scaling.Name) int { return cmp.Compare(jobs[a].Created, jobs[b].Created) }) {
+		templates = append(templates, found[name]...)
+	}
+	m.jobs, m.found, m.templates = jobs, found, oneForEachModel(templates)
 	return nil
 }
 
 func (m *mirror) readJob(ctx context.Context, name scaling.Name) (*nomad.Job, error) {
-	q, cancel := reading(ctx, name.Namespace)
+	return m.readJobAfter(ctx, name, changes.Change{})
+}
+
+func (m *mirror) readJobAfter(ctx context.Context, name scaling.Name, change changes.Change) (*nomad.Job, error) {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	job, _, err := m.nomad.Jobs().Info(name.Name, q)
+	job, _, err := m.nomad.Jobs().Info(name.Name, change.Query(ctx, name.Namespace))
 	return job, acl.Failed(err, fmt.Sprintf("read job %q", name.Name), acl.In(name.Namespace, "read-job"))
 }
 
