@@ -19,6 +19,7 @@ import (
 
 	"github.com/nomad-caravan/caravan/device/internal/holders"
 	"github.com/nomad-caravan/caravan/device/internal/monitor"
+	"github.com/nomad-caravan/caravan/internal/codepages"
 	"github.com/nomad-caravan/caravan/internal/nomadplugin"
 	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
 	"github.com/nomad-caravan/caravan/internal/reservation"
@@ -36,6 +37,7 @@ func Serve() {
 	// would size it for the host's cores and let its heap double.
 	runtime.GOMAXPROCS(1)
 	debug.SetGCPercent(50)
+	codepages.Release()
 	log := nomadplugin.NewLogger()
 	p := &plugin{log: log}
 	// Not before it is needed: Nomad launches plugins just to check their config.

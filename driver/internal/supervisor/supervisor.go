@@ -18,7 +18,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
 	"github.com/nomad-caravan/caravan/driver/internal/cgroup"
@@ -26,6 +25,7 @@ import (
 	"github.com/nomad-caravan/caravan/driver/internal/proctree"
 	"github.com/nomad-caravan/caravan/driver/internal/sandbox"
 	"github.com/nomad-caravan/caravan/driver/internal/worker"
+	"github.com/nomad-caravan/caravan/internal/codepages"
 )
 
 // Command is the hidden command that runs a supervisor.
@@ -91,7 +91,7 @@ func Run(ctx context.Context) error {
 		s.failure = &lifecycle.Failure{Cause: lifecycle.CauseError, Message: err.Error(), Permanent: !errors.Is(err, syscall.ENOSPC)}
 	} else {
 		close(s.prepared)
-		shedCode()
+		codepages.Release()
 		go s.stopIfAbandoned(ctx)
 		s.failure = s.machine.Run()
 		s.cleanUp()
@@ -151,21 +151,6 @@ func (s *supervisor) prepare() (err error) {
 	}
 	s.stderr, err = newLogRelay(s.spec.Sandbox.User, s.spec.Logs, s.spec.Stderr)
 	return err
-}
-
-// shedCode unmaps the code that has run so far, most of which only initialised
-// the binary's other parts. What a supervisor needs comes back from the page cache.
-func shedCode() {
-	self, err := procfs.Self()
-	if err != nil {
-		return
-	}
-	mappings, _ := self.ProcMaps() // Failing costs only memory.
-	for _, m := range mappings {
-		if m.Perms.Execute && m.Inode != 0 {
-			_, _, _ = unix.Syscall(unix.SYS_MADVISE, m.StartAddr, m.EndAddr-m.StartAddr, unix.MADV_DONTNEED)
-		}
-	}
 }
 
 func (s *supervisor) cleanUp() {
