@@ -66,6 +66,9 @@ func TestMoreHeadroomWithholdsACardFromTheFirstFingerprint(t *testing.T) {
 	config := settings{"shared_gpu_ids": []string{"*"}}
 	p := start(t, library, config)
 	p.startTask(card.UUID + ":004")
+	next := agentConfig(t, library, `shared_gpu_ids = ["*"]`, "share_headroom_gib = 2")
+	devices(t, true, []string{"--config", next}, `unhealthy: withheld until it is empty`, `Fix: stop the tasks that hold the card`)
+
 	config["share_headroom_gib"] = 2
 	p = p.restart(library, config)
 	p.waitHealth(fourShares(card.UUID, "it was given out as 5 shares"))
@@ -91,4 +94,5 @@ func TestATaskOfAnyDriverThatIsOverItsShareIsReported(t *testing.T) {
 	want := `task "t" of ` + task + " uses 2048 MiB, over its share of 1024 MiB"
 	subset(t, "first share", p.statsOf(card.UUID+":000"), map[string]string{"summary": want, "Over share": want})
 	p.waitHealth(fourShares(card.UUID, ""))
+	devices(t, true, []string{"--config", agentConfig(t, library, `shared_gpu_ids = ["*"]`)}, task+` is over its share of 1 GiB.*\n +Fix: raise the count`)
 }
