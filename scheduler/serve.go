@@ -21,6 +21,7 @@ import (
 
 	"github.com/nomad-caravan/caravan/internal/http1"
 	"github.com/nomad-caravan/caravan/internal/version"
+	"github.com/nomad-caravan/caravan/scheduler/internal/budget"
 	"github.com/nomad-caravan/caravan/scheduler/internal/discovery"
 	"github.com/nomad-caravan/caravan/scheduler/internal/dispatch"
 	"github.com/nomad-caravan/caravan/scheduler/internal/gateway"
@@ -77,13 +78,16 @@ func serve(ctx context.Context, c config, listener net.Listener, log hclog.Logge
 	placing := newPlacer(c, dispatcher, sources, decisions.Observe, log)
 	defer watch(sources, dispatcher, placing)()
 
+	memory := newBudget(registry, log)
 	server, err := http1.NewServer(newServer(c, gateway.Config{
-		Dispatcher: dispatcher, Placer: placing, Guard: credentials.guard(), Metrics: registry, Monitor: decisions, Tracer: tracer,
+		Dispatcher: dispatcher, Placer: placing, Guard: credentials.guard(), Metrics: registry, Monitor: decisions, Tracer: tracer, Budget: memory,
 	}, sources, log), credentials.secure(listener))
 	if err != nil {
 		return err
 	}
 	defer server.Close()
+	// That is more than the budget admits requests, so there are always some left for refusals and health checks.
+	server.MaxConns = memory.Size() / budget.ConnectionBytes
 	log.Info("listening", "addr", listener.Addr(), "version", version.Number)
 	c.warn(listener.Addr(), log)
 	failed := make(chan error, 1)
@@ -130,7 +134,7 @@ func newServer(c config, g gateway.Config, sources []discovery.Source, log hclog
 	protocols.SetHTTP2(true)
 	protocols.SetUnencryptedHTTP2(true)
 	return &http.Server{
-		Handler: gateway.New(g), Protocols: &protocols,
+		Handler: gateway.New(g), Protocols: &protocols, HTTP2: newHTTP2Config(g.Budget),
 		ReadTimeout: g.StallTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeaderBytes,
 		ErrorLog: log.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Debug}),
 	}

@@ -1,4 +1,5 @@
-// Package heap keeps a busy process with a small heap from collecting it hundreds of times a second.
+// Package heap tunes the collector: it keeps a busy process with a small heap from collecting
+// it hundreds of times a second, and any process within the memory that it has.
 package heap
 
 import "sync"

@@ -47,6 +47,7 @@ func (c *conn) serve() {
 	rest := c.answerAll()
 	if rest == nil || rest.SetDeadline(time.Time{}) != nil || !c.server.rest.give(rest, nil) {
 		c.socket.Close()
+		c.server.open.Add(-1)
 	}
 }
 
@@ -119,8 +120,8 @@ func (c *conn) answer(r *http.Request) (keep bool) {
 	return keep
 }
 
-func (c *conn) closeIfIdle() {
-	if from := c.idleFrom.Load(); from != 0 && from <= time.Now().UnixNano() && c.idleFrom.CompareAndSwap(from, 0) {
+func (c *conn) closeIfIdle(since time.Time) {
+	if from := c.idleFrom.Load(); from != 0 && from <= since.UnixNano() && c.idleFrom.CompareAndSwap(from, 0) {
 		c.close()
 	}
 }

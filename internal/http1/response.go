@@ -40,7 +40,8 @@ func (w *response) WriteHeader(status int) {
 		return
 	}
 	w.started, w.chunked, w.unwritten = true, false, 0
-	w.last = w.body.left > maxUnreadBytes || w.body.failed || w.conn.server.rest.open.Err() != nil || w.header.Get("Connection") == "close"
+	w.last = w.body.left > maxUnreadBytes || w.body.failed || w.conn.server.rest.open.Err() != nil || w.conn.server.crowded.Load() ||
+		w.header.Get("Connection") == "close"
 
 	head := strconv.AppendInt(append(w.writer.AvailableBuffer(), "HTTP/1.1 "...), int64(status), 10)
 	head = append(append(append(head, ' '), http.StatusText(status)...), "\r\n"...)

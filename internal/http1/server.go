@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -17,12 +18,20 @@ import (
 //
 // A request's context is its connection's: it does not end when the handler returns.
 type Server struct {
+	// MaxConns, unless 0, bounds the connections that are served. More wait in the listener's backlog.
+	MaxConns int
+
 	standard *http.Server
 	rest     *handover
 	hangUps  *hangUps
 
+	open    atomic.Int64
+	crowded atomic.Bool
+
 	mu    sync.Mutex
 	conns map[*conn]struct{}
+	// idle has the time from which each of net/http's idle connections has been so.
+	idle map[net.Conn]time.Time
 }
 
 // NewServer takes over a server, and keeps to its Handler, ErrorLog, ReadTimeout and
@@ -32,7 +41,9 @@ func NewServer(standard *http.Server, listener net.Listener) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Server{standard: standard, rest: newHandover(listener), hangUps: hangUps, conns: map[*conn]struct{}{}}, nil
+	s := &Server{standard: standard, rest: newHandover(listener), hangUps: hangUps, conns: map[*conn]struct{}{}, idle: map[net.Conn]time.Time{}}
+	standard.ConnState = s.follow
+	return s, nil
 }
 
 // Serve is [http.Server.Serve]. For TLS, the listener comes from [tls.NewListener].
@@ -50,6 +61,9 @@ func (s *Server) accept() {
 			}
 			continue
 		}
+		s.makeRoom()
+		s.open.Add(1)
+		limitUnsent(socket)
 		c := newConn(s, socket)
 		s.mu.Lock()
 		s.conns[c] = struct{}{}
@@ -68,7 +82,7 @@ func (s *Server) Shutdown(ctx context.Context) error {
 	standard := make(chan error, 1)
 	go func() { standard <- s.standard.Shutdown(ctx) }()
 	for poll := time.Tick(5 * time.Millisecond); ctx.Err() == nil; {
-		if <-poll; s.each((*conn).closeIfIdle) == 0 {
+		if <-poll; s.each(func(c *conn) { c.closeIfIdle(time.Now()) }) == 0 {
 			break
 		}
 	}

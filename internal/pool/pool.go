@@ -28,17 +28,32 @@ type Buffer struct {
 
 // Get returns n bytes, which may be anything, and the buffer that they lie in. No one holds it yet.
 func Get(n int) ([]byte, *Buffer) {
-	if n < leastBytes || n > 1<<mostBits {
+	if !pooled(n) {
 		return make([]byte, n), nil
 	}
-	shift := bits.Len(uint(n-1)) - 1 - stepBits
-	steps := (n-1)>>shift + 1
+	steps, shift := class(n)
 	pool := &pools[shift<<stepBits+steps]
 	b, ok := pool.Get().(*Buffer)
 	if !ok {
 		b = &Buffer{bytes: make([]byte, steps<<shift), pool: pool}
 	}
 	return b.bytes[:n:n], b
+}
+
+// Size is how much memory [Get] takes for n bytes.
+func Size(n int) int {
+	if !pooled(n) {
+		return n
+	}
+	steps, shift := class(n)
+	return steps << shift
+}
+
+func pooled(n int) bool { return n >= leastBytes && n <= 1<<mostBits }
+
+func class(n int) (steps, shift int) {
+	shift = bits.Len(uint(n-1)) - 1 - stepBits
+	return (n-1)>>shift + 1, shift
 }
 
 // Hold keeps the buffer from being reused.

@@ -156,6 +156,32 @@ func (c *Conn) Receive() (Message, error) {
 	return m, nil
 }
 
+// ReceiveIf is Receive, but first gives wanted the ID and the size of a [Result], and
+// skips one that is not wanted, without taking memory for it.
+func (c *Conn) ReceiveIf(wanted func(id uint64, bytes int) bool) (Message, error) {
+	const idBytes = 8
+	for {
+		head, err := c.reader.Peek(headerBytes)
+		if err != nil {
+			return nil, c.fail(err)
+		}
+		length := int(le.Uint32(head))
+		if kind(head[4]) != kindResult || length < idBytes {
+			return c.Receive()
+		}
+		head, err = c.reader.Peek(headerBytes + idBytes)
+		if err != nil {
+			return nil, c.fail(err)
+		}
+		if wanted(le.Uint64(head[headerBytes:]), length) {
+			return c.Receive()
+		}
+		if _, err := c.reader.Discard(headerBytes + length); err != nil {
+			return nil, c.fail(err)
+		}
+	}
+}
+
 // Send queues messages and never blocks; credits bound what can queue. It holds
 // their tensors' data until it is written. A failure shows in Receive.
 func (c *Conn) Send(messages ...Message) {

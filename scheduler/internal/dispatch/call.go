@@ -3,7 +3,6 @@ package dispatch
 import (
 	"context"
 	"net"
-	"net/http"
 	"time"
 
 	"github.com/nomad-caravan/caravan/internal/http1"
@@ -38,25 +37,10 @@ type Server struct {
 	Name string
 	// URL has no path.
 	URL       string
-	Transport http.RoundTripper
+	Transport *CallTransport
 	// Model is the name that the server knows, which has no namespace.
 	Model string
 	link  *link
-}
-
-// callTransport carries one try of a call.
-type callTransport struct {
-	base http.RoundTripper
-	// conn has lent the slot. It is nil for a server that joined by tags.
-	conn *replica.Conn
-}
-
-func (t callTransport) RoundTrip(req *http.Request) (*http.Response, error) {
-	if t.conn != nil {
-		req = req.Clone(req.Context())
-		t.conn.MarkCall(req.Header)
-	}
-	return t.base.RoundTrip(req)
 }
 
 // Call queues a request for a server, and runs try whenever it is given a slot. The
@@ -70,7 +54,8 @@ func (m *Model) Call(ctx context.Context, req *model.Request, try func(context.C
 	req.Call.Begin = func(r *model.Replica) {
 		l := m.links[r]
 		l.called.Store(true)
-		slots <- Server{Name: r.ID(), URL: l.url, Transport: callTransport{base: l.transport, conn: l.conn}, Model: m.key.name, link: l}
+		t := &CallTransport{base: l.transport, conn: l.conn, memory: req.Memory}
+		slots <- Server{Name: r.ID(), URL: l.url, Transport: t, Model: m.key.name, link: l}
 	}
 	if err := m.submit(req, (*model.Model).SubmitCall); err != nil {
 		return err
@@ -93,6 +78,9 @@ func tryOnce(ctx context.Context, slots <-chan Server, try func(context.Context,
 	select {
 	case server := <-slots:
 		result := try(ctx, server)
+		if err := server.Transport.refusal; err != nil {
+			return model.CallResult{Err: err}
+		}
 		if result.Err == nil || ctx.Err() == nil || api.OutcomeOf(result.Err) == api.Cancelled {
 			if result.Fate == model.Refused || result.Fate == model.Lost {
 				server.link.doubt()

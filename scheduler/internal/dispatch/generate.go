@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/nomad-caravan/caravan/scheduler/internal/budget"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 	"github.com/nomad-caravan/caravan/scheduler/internal/openai"
 )
@@ -16,18 +17,28 @@ import (
 const deliveryTokens = 64
 
 // backlog is what a sequence has said and its client has not been given. To add to
-// it never blocks, so a client that reads slowly holds up nothing but itself. The
-// model's context bounds it.
+// it never blocks, so a client that reads slowly holds up nothing but itself. If
+// there is no memory for more, the request ends.
 type backlog struct {
-	grown chan struct{}
+	grown  chan struct{}
+	memory *budget.Account
 
 	mu   sync.Mutex
 	said []model.Said
+	// bytes is what has been said and not yet written.
+	bytes   int
+	refusal error
 }
 
 func (b *backlog) add(said model.Said) {
 	b.mu.Lock()
-	b.said = append(b.said, said)
+	if b.refusal == nil {
+		b.bytes += bytesOf(said)
+		b.refusal = b.memory.Reserve(b.bytes)
+	}
+	if b.refusal == nil {
+		b.said = append(b.said, said)
+	}
 	b.mu.Unlock()
 	select {
 	case b.grown <- struct{}{}:
@@ -35,10 +46,13 @@ func (b *backlog) add(said model.Said) {
 	}
 }
 
+// bytesOf allows for a token's place in a list that doubles, and for its text to be joined and encoded.
+func bytesOf(said model.Said) int { return 128 + 3*len(said.Text) }
+
 // pass gives deliver all that there is.
 func (b *backlog) pass(deliver func([]model.Said) error) error {
 	b.mu.Lock()
-	said := b.said
+	said, bytes, refusal := b.said, b.bytes, b.refusal
 	b.said = nil
 	b.mu.Unlock()
 	for some := range slices.Chunk(said, deliveryTokens) {
@@ -46,14 +60,17 @@ func (b *backlog) pass(deliver func([]model.Said) error) error {
 			return err
 		}
 	}
-	return nil
+	b.mu.Lock()
+	b.bytes -= bytes
+	b.mu.Unlock()
+	return refusal
 }
 
 // Generate runs a request that has a Sequence, once the model has a description. It
 // gives deliver the tokens as they come, on the caller's goroutine, and ends the request
 // if that fails. The caller must then pass the request's record to [Model.Finish].
 func (m *Model) Generate(ctx context.Context, req *model.Request, meter *Meter, deliver func([]model.Said) error) (usage openai.Usage, err error) {
-	b := &backlog{grown: make(chan struct{}, 1)}
+	b := &backlog{grown: make(chan struct{}, 1), memory: req.Memory}
 	req.Done = make(chan struct{})
 	req.Sequence.Hear = func(said model.Said) {
 		meter.Token(time.Now())

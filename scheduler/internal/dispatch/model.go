@@ -115,6 +115,7 @@ func (m *Model) act(a model.Actions) {
 			req.Call.Interrupt()
 		}
 	}
+	clear(a.Ended) // An idle model would keep their tensors alive.
 
 	if m.outdated && len(m.links) == 0 {
 		m.described, m.outdated = false, false

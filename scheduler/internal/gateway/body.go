@@ -17,22 +17,40 @@ import (
 )
 
 const (
-	// A body up to this size costs little more than its connection, and is never
-	// refused for want of memory, so large uploads cannot shut out small requests.
+	// A body up to this size costs little more than its connection, and does not
+	// count toward MaxReadingBytes, so large uploads cannot shut out small requests.
 	smallBodyBytes = 64 << 10
+	largeBodyBytes = 1 << 20
 	bodyGrowth     = 4
 	// A client that is slower than this, on the whole, counts as stalled.
 	leastBytesPerSecond = 16 << 10
+
+	// These are about what a field of a header and a decompressor take.
+	headerFieldBytes, inflaterBytes = 64, 64 << 10
 )
 
 // readBody reads a whole body, before it has any place in a queue. The caller must
 // refund it, and holds its buffer.
-func (g *gateway) readBody(w http.ResponseWriter, r *http.Request, encoding string) ([]byte, *pool.Buffer, error) {
-	if r.ContentLength > int64(g.MaxRequestBytes) {
-		return nil, nil, g.tooLarge()
+func (g *gateway) readBody(x *exchange, w http.ResponseWriter, r *http.Request) ([]byte, *pool.Buffer, error) {
+	source, err := g.openBody(x, w, r)
+	if err != nil {
+		return nil, nil, err
 	}
-	source := &pacedReader{body: r.Body, pace: g.newPace(), control: http.NewResponseController(w)}
-	return g.inflate(source, encoding, int(r.ContentLength))
+	return g.inflate(x, source, r.Header.Get("Content-Encoding"), int(r.ContentLength))
+}
+
+// openBody charges the request for its head.
+func (g *gateway) openBody(x *exchange, w http.ResponseWriter, r *http.Request) (io.Reader, error) {
+	if r.ContentLength > int64(g.MaxRequestBytes) {
+		return nil, g.tooLarge()
+	}
+	x.headBytes = len(r.RequestURI)
+	for name, values := range r.Header {
+		for _, value := range values {
+			x.headBytes += headerFieldBytes + len(name) + len(value)
+		}
+	}
+	return &pacedReader{body: r.Body, pace: g.newPace(), control: http.NewResponseController(w)}, x.memory.Take(x.headBytes)
 }
 
 func (g *gateway) tooLarge() error {
@@ -44,36 +62,47 @@ func (g *gateway) tooMuch() error {
 }
 
 // inflate reads all of source, whose length is -1 if it is unknown.
-func (g *gateway) inflate(source io.Reader, encoding string, length int) (body []byte, buffer *pool.Buffer, err error) {
+func (g *gateway) inflate(x *exchange, source io.Reader, encoding string, length int) (body []byte, buffer *pool.Buffer, err error) {
+	var open func(io.Reader) (io.ReadCloser, error)
 	switch strings.ToLower(encoding) {
 	case "", "identity":
 	case "gzip", "x-gzip":
-		length = -1
-		source, err = gzip.NewReader(source)
+		open = func(r io.Reader) (io.ReadCloser, error) { return gzip.NewReader(r) }
 	case "deflate":
-		length = -1
-		source, err = zlib.NewReader(source)
+		open = zlib.NewReader
 	default:
 		return nil, nil, api.Errorf(api.Invalid, "got the encoding %.40q, want gzip, deflate or none", encoding)
 	}
+	if open != nil {
+		if err := x.memory.Take(inflaterBytes); err != nil {
+			return nil, nil, err
+		}
+		length = -1
+		source, err = open(source)
+	}
 	if err == nil {
-		body, buffer, err = g.readAll(source, length)
+		body, buffer, err = g.readAll(x, source, length)
 	}
 	if err == nil {
 		return body, buffer, nil
 	}
 	g.refund(body)
+	buffer.Release()
+	return nil, nil, g.readFailure(err)
+}
+
+func (g *gateway) readFailure(err error) error {
 	if _, ok := errors.AsType[*api.Error](err); ok {
-		return nil, nil, err
+		return err
 	}
 	if errors.Is(err, os.ErrDeadlineExceeded) {
-		return nil, nil, api.Errorf(api.Stalled, "the body came too slowly: nothing for %v, or under %d bytes a second", g.StallTimeout, leastBytesPerSecond)
+		return api.Errorf(api.Stalled, "the body came too slowly: nothing for %v, or under %d bytes a second", g.StallTimeout, leastBytesPerSecond)
 	}
-	return nil, nil, api.Errorf(api.Invalid, "read the body: %w", err)
+	return api.Errorf(api.Invalid, "read the body: %w", err)
 }
 
 // readAll takes memory as bytes arrive, and not as a header promises them.
-func (g *gateway) readAll(source io.Reader, length int) (body []byte, buffer *pool.Buffer, err error) {
+func (g *gateway) readAll(x *exchange, source io.Reader, length int) (body []byte, buffer *pool.Buffer, err error) {
 	most, first := g.MaxRequestBytes, smallBodyBytes/bodyGrowth/bodyGrowth
 	if length >= 0 {
 		// The last growth then comes as early as it can, and copies least.
@@ -84,6 +113,12 @@ func (g *gateway) readAll(source io.Reader, length int) (body []byte, buffer *po
 	for len(body) < most && err == nil {
 		if len(body) == cap(body) {
 			size := min(most, max(first, bodyGrowth*cap(body)))
+			if length < 0 && cap(body) >= largeBodyBytes { // Most of a fourfold buffer might never be used.
+				size = min(most, 2*cap(body))
+			}
+			if err := g.takeForBody(x, cap(body), size, length); err != nil {
+				return body, buffer, err
+			}
 			if more := charge(size) - charge(cap(body)); more > 0 && !g.reading.TryAcquire(more) {
 				return body, buffer, g.tooMuch()
 			}
@@ -103,6 +138,23 @@ func (g *gateway) readAll(source io.Reader, length int) (body []byte, buffer *po
 		err = nil
 	}
 	return body, buffer, err
+}
+
+// takeForBody takes the memory to grow a body's buffer. A large body goes on only while there
+// would be room to finish and decode it. Otherwise many that are half read could fill the
+// budget, and under steady overload none would ever be whole.
+func (g *gateway) takeForBody(x *exchange, from, to, length int) error {
+	held := pool.Size(from)
+	if max(to, length) > smallBodyBytes {
+		room := g.Budget.Size() / 3
+		if length >= 0 {
+			room = max(pool.Size(length), min(room, 3*length))
+		}
+		if err := x.memory.Check(room - held); err != nil {
+			return err
+		}
+	}
+	return x.memory.Take(pool.Size(to) - held)
 }
 
 func grow(body []byte, old *pool.Buffer, size int) ([]byte, *pool.Buffer) {

@@ -14,6 +14,7 @@ import (
 	"github.com/nomad-caravan/caravan/internal/tensor"
 	"github.com/nomad-caravan/caravan/scheduler/batch"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/budget"
 	"github.com/nomad-caravan/caravan/scheduler/internal/dispatch"
 	"github.com/nomad-caravan/caravan/scheduler/internal/kserve"
 	"github.com/nomad-caravan/caravan/scheduler/internal/model"
@@ -34,12 +35,18 @@ type exchange struct {
 	request                 model.Request
 	model                   *dispatch.Model
 	trace                   tracing.Trace
+	memory                  budget.Account
+	// headBytes is the part of memory that the request holds whatever its body.
+	headBytes int
 }
 
-// begin reads the headers, and gives the reply its ID. The exchange must be ended even if it fails.
+// begin reads the headers, and gives the reply its ID. The exchange must be
+// ended, and its memory released, even if it fails.
 func (g *gateway) begin(x *exchange, r *http.Request, reply http.Header) error {
 	header := r.Header
 	x.arrived = time.Now()
+	x.memory.Open(g.Budget)
+	x.request.Memory = &x.memory
 	x.trace = g.Tracer.Begin(header, x.arrived)
 	x.request.Priority = min(batch.Normal, keyOf(r.Context()).Ceiling())
 	x.request.Deadline = x.arrived.Add(g.Timeout)
@@ -139,9 +146,11 @@ func (x *exchange) end(reply http.Header, err error) {
 
 // malformed gives a codec's error, if there is one, its outcome.
 func malformed(err error) error {
-	switch {
+	switch refusal, ok := errors.AsType[*api.Error](err); {
 	case err == nil:
 		return nil
+	case ok && refusal.Outcome != api.Invalid: // The codec was refused memory.
+		return refusal
 	case errors.Is(err, kserve.ErrTooLarge):
 		return &api.Error{Outcome: api.TooLarge, Err: err}
 	}

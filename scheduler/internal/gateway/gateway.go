@@ -18,6 +18,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/budget"
 	"github.com/nomad-caravan/caravan/scheduler/internal/dispatch"
 	"github.com/nomad-caravan/caravan/scheduler/internal/monitor"
 	"github.com/nomad-caravan/caravan/scheduler/internal/placer"
@@ -38,6 +39,8 @@ type Config struct {
 	// Settings is the scheduler's configuration, as /api/v1/config shows it.
 	Settings any
 	Guard    Guard
+	// Budget is charged for each inference request, from its head to the end of its reply.
+	Budget *budget.Budget
 
 	// Timeout is for a request that names none. One to a language model then has no
 	// deadline, and is given up only after SilenceTimeout with no progress.

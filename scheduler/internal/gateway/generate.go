@@ -13,10 +13,16 @@ import (
 	"github.com/nomad-caravan/caravan/scheduler/internal/openai"
 )
 
+// promptPerByte allows for a prompt's text to be copied, and for each byte of it to become a token.
+const promptPerByte = 5
+
 // generate answers a call from a kernel that generates.
 func (g *gateway) generate(ctx context.Context, c *openAICall, kernel *replica.Generation) error {
 	if c.route == openai.Embeddings {
 		return openai.BadParam("model", "%q generates text, and gives no embeddings", c.model.Name())
+	}
+	if err := c.memory.Take(promptPerByte * len(c.in.Body)); err != nil {
+		return err
 	}
 	in, err := openai.ParseGeneration(c.route, c.in, kernel)
 	if err != nil {

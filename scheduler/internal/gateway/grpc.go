@@ -15,6 +15,8 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/nomad-caravan/caravan/internal/pool"
+	"github.com/nomad-caravan/caravan/internal/tensor"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/kserve"
 	"github.com/nomad-caravan/caravan/scheduler/internal/kserve/pb"
@@ -54,6 +56,7 @@ func (g *gateway) serveGRPC(w http.ResponseWriter, r *http.Request) {
 	if r.URL.Path == pb.GRPCInferenceService_ModelInfer_FullMethodName {
 		c := &call{header: http.Header{}}
 		badHeader := g.begin(&c.exchange, r, c.header)
+		defer c.memory.Release()
 		c.err = cmp.Or(g.readCall(c, w, r, encoding), badHeader)
 		r = r.Clone(context.WithValue(r.Context(), callKey{}, c))
 		r.Body = io.NopCloser(bytes.NewReader(make([]byte, prefixBytes)))
@@ -65,35 +68,64 @@ func (g *gateway) serveGRPC(w http.ResponseWriter, r *http.Request) {
 }
 
 func (g *gateway) readCall(c *call, w http.ResponseWriter, r *http.Request, encoding string) error {
-	body, _, err := g.readBody(w, r, "")
+	message, buffer, err := g.readMessage(&c.exchange, w, r, encoding)
 	if err != nil {
 		return err
 	}
-	defer g.refund(body)
-	if len(body) < prefixBytes || int(binary.BigEndian.Uint32(body[1:])) != len(body)-prefixBytes {
-		return malformed(errors.New("want exactly one gRPC message"))
-	}
-	message := body[prefixBytes:]
-	if compressed := body[0] != 0; compressed {
-		if message, _, err = g.inflate(bytes.NewReader(message), encoding, len(message)); err != nil {
-			return err
-		}
-		defer g.refund(message)
-	}
+	defer g.refund(message)
+	defer buffer.Release() // Parsing copies what it keeps.
 
 	var p pb.Request
-	if err = kserve.CheckWire(message, g.MaxRequestBytes); err == nil {
+	parsedBytes, err := kserve.CheckWire(message, g.MaxRequestBytes)
+	if err == nil {
+		err = c.memory.Take(parsedBytes)
+	}
+	if err == nil {
 		err = proto.UnmarshalOptions{DiscardUnknown: true}.Unmarshal(message, &p)
 	}
 	if err == nil {
 		c.name, c.version = p.Model, p.Version
 		c.in, err = kserve.FromProto(&p, g.MaxRequestBytes)
 	}
+	if err == nil {
+		c.memory.Keep(c.headBytes + c.in.Bytes())
+	}
 	return malformed(err)
+}
+
+// readMessage is [gateway.readBody] for the one message of a gRPC call.
+func (g *gateway) readMessage(x *exchange, w http.ResponseWriter, r *http.Request, encoding string) ([]byte, *pool.Buffer, error) {
+	source, err := g.openBody(x, w, r)
+	if err != nil {
+		return nil, nil, err
+	}
+	var prefix [prefixBytes]byte
+	if _, err := io.ReadFull(source, prefix[:]); err != nil {
+		return nil, nil, g.readFailure(err)
+	}
+	compressed, length := prefix[0] != 0, int(binary.BigEndian.Uint32(prefix[1:]))
+	if length > g.MaxRequestBytes {
+		return nil, nil, g.tooLarge()
+	}
+	if !compressed {
+		encoding = ""
+	}
+	rest := &io.LimitedReader{R: source, N: int64(length)}
+	message, buffer, err := g.inflate(x, rest, encoding, length)
+	if err != nil {
+		return nil, nil, err
+	}
+	if _, err := io.ReadFull(source, prefix[:1]); rest.N > 0 || !errors.Is(err, io.EOF) {
+		g.refund(message)
+		return nil, nil, malformed(errors.New("want exactly one gRPC message"))
+	}
+	return message, buffer, nil
 }
 
 func (s grpcService) ModelInfer(ctx context.Context, _ *pb.Request) (*pb.Response, error) {
 	c := ctx.Value(callKey{}).(*call)
+	c.memory.Hold() // If the client hangs up, serveGRPC returns before this does.
+	defer c.memory.Release()
 	out, err := s.answerCall(ctx, c)
 	c.end(c.header, err)
 	setRetryAfter(c.header, err)
@@ -105,6 +137,7 @@ func (s grpcService) ModelInfer(ctx context.Context, _ *pb.Request) (*pb.Respons
 	if err != nil {
 		return nil, grpcError(err)
 	}
+	c.memory.Settle(2 * pool.Size(tensor.TotalBytes(out.Outputs))) // The gRPC server encodes a copy.
 	return out.Proto(), nil
 }
 

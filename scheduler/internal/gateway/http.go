@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"net/http"
 
+	"github.com/nomad-caravan/caravan/internal/pool"
 	"github.com/nomad-caravan/caravan/internal/tensor"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 	"github.com/nomad-caravan/caravan/scheduler/internal/kserve"
@@ -37,38 +38,38 @@ func (g *gateway) modelReady(r *http.Request) (any, error) {
 
 func (g *gateway) infer(w http.ResponseWriter, r *http.Request) {
 	var x exchange
-	body, err := g.answer(&x, w, r)
+	defer x.memory.Release()
+	reply, err := g.answer(&x, w, r)
 	x.end(w.Header(), err)
 	if err != nil {
 		writeError(w, r, err)
 		return
 	}
-	body.SetHeader(w.Header())
-	g.writeBody(w, r.Header.Get("Accept-Encoding"), body.Chunks())
+	reply.send(pacedWriter{ResponseWriter: w, stall: g.StallTimeout})
 	x.request.Release()
 }
 
-func (g *gateway) answer(x *exchange, w http.ResponseWriter, r *http.Request) (body kserve.Body, err error) {
+func (g *gateway) answer(x *exchange, w http.ResponseWriter, r *http.Request) (reply tensorReply, err error) {
 	badHeader := g.begin(x, r, w.Header())
 	x.model, err = g.model(r.Context(), r.PathValue("model"), r.PathValue("version"))
 	if err = cmp.Or(err, badHeader); err != nil {
-		return body, err
+		return reply, err
 	}
-	in, kept, err := g.readRequest(w, r)
+	in, kept, err := g.readRequest(x, w, r)
 	if err != nil {
-		return body, err
+		return reply, err
 	}
 	out, err := g.run(r.Context(), x, in, kept)
 	if err != nil {
-		return body, err
+		return reply, err
 	}
-	body, err = kserve.EncodeResponse(out, in.WantsBinary)
-	return body, malformed(err)
+	reply, err = newTensorReply(&x.memory, out, in, r.Header.Get("Accept-Encoding"))
+	return reply, malformed(err)
 }
 
 // readRequest also returns how many bytes of the body the request keeps alive.
-func (g *gateway) readRequest(w http.ResponseWriter, r *http.Request) (in kserve.Request, kept int, err error) {
-	body, buffer, err := g.readBody(w, r, r.Header.Get("Content-Encoding"))
+func (g *gateway) readRequest(x *exchange, w http.ResponseWriter, r *http.Request) (in kserve.Request, kept int, err error) {
+	body, buffer, err := g.readBody(x, w, r)
 	if err != nil {
 		return in, 0, err
 	}
@@ -76,14 +77,20 @@ func (g *gateway) readRequest(w http.ResponseWriter, r *http.Request) (in kserve
 	defer buffer.Release()
 	text, binary, err := kserve.SplitBody(r.Header, body)
 	if err == nil {
-		in, err = kserve.DecodeRequest(text, binary, g.MaxRequestBytes)
+		in, err = kserve.DecodeRequest(text, binary, g.MaxRequestBytes, &x.memory)
 	}
+	if err != nil {
+		return in, 0, malformed(err)
+	}
+	held := x.headBytes + in.Bytes()
 	if len(binary) > 0 {
 		kept = len(body)
+		held += pool.Size(cap(body)) - len(binary)
 		for i := range in.Inputs {
 			in.Inputs[i].Buffer = buffer
 		}
 		tensor.Hold(in.Inputs)
 	}
-	return in, kept, malformed(err)
+	x.memory.Keep(held)
+	return in, kept, nil
 }

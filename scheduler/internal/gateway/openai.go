@@ -58,6 +58,7 @@ func (c *openAICall) progress() {
 }
 
 func (g *gateway) serveOpenAI(c *openAICall) {
+	defer c.memory.Release()
 	err := g.answerOpenAI(c)
 	c.end(c.w.Header(), err)
 	switch {
@@ -98,7 +99,7 @@ func (g *gateway) answerOpenAI(c *openAICall) error {
 // readOpenAI reads the headers and the body, and finds the model.
 func (g *gateway) readOpenAI(c *openAICall) error {
 	badHeader := g.begin(&c.exchange, c.r, c.w.Header())
-	body, _, err := g.readBody(c.w, c.r, c.r.Header.Get("Content-Encoding"))
+	body, _, err := g.readBody(&c.exchange, c.w, c.r)
 	if err != nil {
 		return err
 	}

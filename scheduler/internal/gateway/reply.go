@@ -1,8 +1,10 @@
 package gateway
 
 import (
+	"bufio"
 	"bytes"
 	"io"
+	"net"
 	"net/http"
 	"slices"
 	"strconv"
@@ -12,12 +14,24 @@ import (
 
 	"github.com/klauspost/compress/gzip"
 	"github.com/klauspost/compress/zlib"
+
+	"github.com/nomad-caravan/caravan/internal/pool"
+	"github.com/nomad-caravan/caravan/scheduler/internal/budget"
+	"github.com/nomad-caravan/caravan/scheduler/internal/kserve"
 )
 
 const (
 	// A reply that fits in one packet gains nothing from compression.
 	leastCompressedBytes = 1 << 10
-	writeBytes           = 1 << 20
+	// writeBytes is how much a client must read within the stall timeout.
+	writeBytes = 128 << 10
+
+	// textPerByte bounds the JSON of a tensor's byte, as in "false,", with room for its buffer to grow.
+	textPerByte = 8
+	// maxAheadBytes bounds the memory that a reply may take to be encoded ahead.
+	maxAheadBytes = 2 << 20
+	// These are about what a stream's buffers, and a compressor, take.
+	streamerBytes, compressorBytes = 128 << 10, 1 << 20
 )
 
 type compressor interface {
@@ -31,25 +45,83 @@ var compressors = map[string]*sync.Pool{
 	"deflate": {New: func() any { w, _ := zlib.NewWriterLevel(nil, zlib.BestSpeed); return w }},
 }
 
+// tensorReply is a good answer over HTTP. It is encoded ahead, and has a Content-Length,
+// if that takes little memory. Otherwise it is encoded while it is sent.
+type tensorReply struct {
+	body     kserve.Body
+	stream   *kserve.Stream
+	encoding string
+}
+
+// newTensorReply never fails for lack of memory, since a stream needs next to none.
+func newTensorReply(memory *budget.Account, out kserve.Response, in kserve.Request, accepted string) (reply tensorReply, err error) {
+	var held, ahead int
+	reply.encoding = chooseEncoding(accepted)
+	for _, t := range out.Outputs {
+		held += pool.Size(len(t.Data))
+		if !in.WantsBinary(t.Name) {
+			ahead += textPerByte * len(t.Data)
+		} else if reply.encoding != "" {
+			ahead += 2 * len(t.Data)
+		}
+	}
+	memory.Settle(held)
+	if ahead <= maxAheadBytes && memory.TryTake(ahead) {
+		reply.body, err = kserve.EncodeResponse(out, in.WantsBinary)
+		return reply, err
+	}
+	memory.Settle(held + min(ahead, streamerBytes))
+	if reply.encoding != "" && !memory.TryTake(compressorBytes) {
+		reply.encoding = ""
+	}
+	stream, err := newStream(out, in)
+	reply.stream = &stream
+	return reply, err
+}
+
+// newStream takes a copy of the request, so that only one that is streamed moves to the heap.
+func newStream(out kserve.Response, in kserve.Request) (kserve.Stream, error) {
+	return kserve.NewStream(out, in.WantsBinary)
+}
+
+// send stops at an error. The client has then left or stalled, and there is no one to tell.
+func (r *tensorReply) send(w pacedWriter) {
+	if r.stream == nil {
+		r.body.SetHeader(w.Header())
+		sendWhole(w, r.encoding, r.body.Chunks())
+		return
+	}
+	r.stream.SetHeader(w.Header())
+	if r.encoding == "" {
+		_ = r.stream.Send(w)
+		return
+	}
+	w.Header().Set("Content-Encoding", r.encoding)
+	buffered := bufio.NewWriterSize(w, streamerBytes/2) // A compressor writes a few hundred bytes at a time.
+	if compress(buffered, r.encoding, r.stream.Send) == nil {
+		_ = buffered.Flush()
+	}
+}
+
 // writeBody sends a successful reply, compressed if the client accepts that.
 func (g *gateway) writeBody(w http.ResponseWriter, accepted string, chunks [][]byte) {
+	sendWhole(pacedWriter{ResponseWriter: w, stall: g.StallTimeout}, chooseEncoding(accepted), chunks)
+}
+
+func sendWhole(w pacedWriter, encoding string, chunks [][]byte) {
 	length := 0
 	for _, chunk := range chunks {
 		length += len(chunk)
 	}
-	if length >= leastCompressedBytes {
-		if encoding := chooseEncoding(accepted); encoding != "" {
-			compressed := compress(encoding, chunks)
-			chunks, length = [][]byte{compressed}, len(compressed)
-			w.Header().Set("Content-Encoding", encoding)
-		}
+	if length >= leastCompressedBytes && encoding != "" {
+		compressed := compressAll(encoding, chunks)
+		chunks, length = [][]byte{compressed}, len(compressed)
+		w.Header().Set("Content-Encoding", encoding)
 	}
 	w.Header().Set("Content-Length", strconv.Itoa(length))
-
-	paced := pacedWriter{ResponseWriter: w, stall: g.StallTimeout}
 	for _, chunk := range chunks {
-		if _, err := paced.Write(chunk); err != nil {
-			return // The client has left or stalled, and there is no one to tell.
+		if _, err := w.Write(chunk); err != nil {
+			return
 		}
 	}
 }
@@ -65,17 +137,24 @@ func chooseEncoding(accepted string) string {
 	return ""
 }
 
-func compress(encoding string, chunks [][]byte) []byte {
+func compressAll(encoding string, chunks net.Buffers) []byte {
 	var out bytes.Buffer
-	w := compressors[encoding].Get().(compressor)
-	w.Reset(&out)
-	for _, chunk := range chunks {
-		_, _ = w.Write(chunk) // A buffer takes everything.
-	}
-	_ = w.Close()
-	w.Reset(nil)
-	compressors[encoding].Put(w)
+	_ = compress(&out, encoding, func(w io.Writer) error { // A buffer takes everything.
+		_, err := chunks.WriteTo(w)
+		return err
+	})
 	return out.Bytes()
+}
+
+func compress(out io.Writer, encoding string, send func(io.Writer) error) error {
+	w := compressors[encoding].Get().(compressor)
+	defer compressors[encoding].Put(w)
+	w.Reset(out)
+	defer w.Reset(nil)
+	if err := send(w); err != nil {
+		return err
+	}
+	return w.Close()
 }
 
 // pacedWriter keeps a client that does not read from holding its reply in memory.

@@ -22,7 +22,7 @@ func newDecoder(text []byte) *kserve.JSONDecoder {
 
 // decodeV2 reads a KServe request.
 func (in *inputs) decodeV2(text []byte) (tensors []tensor.Tensor, err error) {
-	request, err := kserve.DecodeRequest(text, nil, math.MaxInt)
+	request, err := kserve.DecodeRequest(text, nil, math.MaxInt, nil)
 	tensors, request.Inputs = request.Inputs, in.request.Inputs
 	in.request, in.isV2 = request, true
 	return tensors, err

@@ -20,6 +20,13 @@ func (d *decoder) data(r *reader, t *tensor.Tensor, textBytes int) error {
 	if size > d.room {
 		return fmt.Errorf("%w: %v %v is over the limit of %d bytes", ErrTooLarge, t.Datatype, t.Shape, d.room)
 	}
+	taken := size
+	if t.Datatype == tensor.Bytes && !d.hasStrings { // Their size is unknown, so their buffers grow.
+		taken, d.hasStrings = 2*len(d.text), true
+	}
+	if err := d.memory.Take(taken); err != nil {
+		return err
+	}
 	t.Data = make([]byte, 0, size)
 
 	e := elementReader{reader: r, tensor: t}

@@ -7,6 +7,7 @@ import (
 	"math"
 
 	"github.com/nomad-caravan/caravan/internal/tensor"
+	"github.com/nomad-caravan/caravan/scheduler/internal/budget"
 )
 
 const whitespace = " \t\r\n"
@@ -18,8 +19,14 @@ var (
 
 // DecodeRequest reads a request from what [SplitBody] returned. Its inputs may
 // hold at most maxBytes. Binary ones refer to the body, and JSON ones do not.
-func DecodeRequest(text, binary []byte, maxBytes int) (req Request, err error) {
-	d := decoder{role: "input", binary: binary, room: maxBytes}
+// What it allocates is first taken from memory, which may be nil.
+func DecodeRequest(text, binary []byte, maxBytes int, memory *budget.Account) (req Request, err error) {
+	if hasNonFinite(text) {
+		if err := memory.Take(len(text)); err != nil { // The text is copied to mask them.
+			return req, err
+		}
+	}
+	d := decoder{role: "input", binary: binary, room: maxBytes, memory: memory}
 	req.Inputs, err = d.message(text, func(r *reader, name []byte) (err error) {
 		switch string(name) {
 		case "id":
@@ -108,6 +115,9 @@ type decoder struct {
 	text   []byte
 	binary []byte // not yet claimed by a tensor
 	room   int    // bytes that tensors may still take
+	memory *budget.Account
+	// hasStrings says that memory has been taken for every BYTES tensor in the text.
+	hasStrings bool
 }
 
 // message returns the tensors in text, and leaves its other members to other.

@@ -1,6 +1,7 @@
 package kserve
 
 import (
+	"cmp"
 	"fmt"
 	"strconv"
 
@@ -35,12 +36,17 @@ func EncodeResponse(r Response, binary func(name string) bool) (Body, error) {
 			size += textPerByte * len(t.Data)
 		}
 	}
-	b := Body{JSON: append(make([]byte, 0, size), '{')}
+	b := Body{JSON: make([]byte, 0, size)}
+	err := b.response(r, binary)
+	return b, err
+}
+
+func (b *Body) response(r Response, binary func(name string) bool) error {
+	b.write("{")
 	b.member("model_name", r.Model)
 	b.member("model_version", r.Version)
 	b.member("id", r.ID)
-	err := b.finish("output", r.Outputs, binary)
-	return b, err
+	return b.finish("output", r.Outputs, binary)
 }
 
 func (b *Body) write(text string) { b.JSON = append(b.JSON, text...) }
@@ -94,8 +100,21 @@ func (b *Body) tensor(t tensor.Tensor, binary bool) (err error) {
 	b.write(`],"data":[`)
 	for i, data := 0, t.Data; len(data) > 0 && err == nil; i++ {
 		b.separate(i)
-		b.JSON, data, err = FormatElement(b.JSON, t.Datatype, data)
+		data, err = b.element(t.Datatype, data)
 	}
 	b.write("]}")
 	return err
+}
+
+// element writes the first element of data.
+func (b *Body) element(d tensor.Datatype, data []byte) (rest []byte, err error) {
+	if d == tensor.Bytes && b.sink != nil {
+		text, rest := tensor.CutString(data)
+		return rest, cmp.Or(b.quote(text), b.flush())
+	}
+	b.JSON, rest, err = FormatElement(b.JSON, d, data)
+	if err != nil {
+		return nil, err
+	}
+	return rest, b.flush()
 }

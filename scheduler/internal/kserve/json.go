@@ -30,11 +30,15 @@ func (d *JSONDecoder) ReadValue() (jsontext.Value, error) {
 
 var bareNaN, bareInfinity = []byte("NaN"), []byte("Infinity")
 
+func hasNonFinite(text []byte) bool {
+	return bytes.Contains(text, bareNaN) || bytes.Contains(text, bareInfinity)
+}
+
 // maskNonFinite returns a copy of text with a number of the same length in place
 // of each NaN and Infinity outside a string. To quote them instead would move the
 // offsets in errors, and let one pass for an element of BYTES.
 func maskNonFinite(text []byte) []byte {
-	if !bytes.Contains(text, bareNaN) && !bytes.Contains(text, bareInfinity) {
+	if !hasNonFinite(text) {
 		return text
 	}
 	masked, inString := bytes.Clone(text), false

@@ -9,6 +9,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"io"
 	"net/http"
 	"slices"
 	"strconv"
@@ -59,6 +60,18 @@ func (r *Request) WantsBinary(name string) bool {
 	return r.BinaryOutput
 }
 
+// Bytes is the memory that the request holds.
+func (r *Request) Bytes() (bytes int) {
+	const perTensor = 256
+	for _, t := range r.Inputs {
+		bytes += perTensor + len(t.Name) + cap(t.Data)
+	}
+	for _, o := range r.Outputs {
+		bytes += perTensor + len(o.Name)
+	}
+	return bytes
+}
+
 // Response answers a [Request].
 type Response struct {
 	Model, Version, ID string
@@ -99,6 +112,8 @@ type Body struct {
 	JSON []byte
 	// Binary is the data of the binary tensors, in their order.
 	Binary [][]byte
+	// sink, unless nil, takes the text as it is written.
+	sink io.Writer
 }
 
 // SplitBody divides what was read from HTTP, as its header says.
@@ -115,11 +130,13 @@ func SplitBody(header http.Header, body []byte) (text, binary []byte, err error)
 }
 
 // SetHeader describes the body in an HTTP header.
-func (b Body) SetHeader(header http.Header) {
+func (b Body) SetHeader(header http.Header) { setHeader(header, len(b.Binary) > 0, len(b.JSON)) }
+
+func setHeader(header http.Header, hasBinary bool, textBytes int) {
 	header.Set("Content-Type", "application/json")
-	if len(b.Binary) > 0 {
+	if hasBinary {
 		header.Set("Content-Type", "application/octet-stream")
-		header.Set(HeaderJSONLength, strconv.Itoa(len(b.JSON)))
+		header.Set(HeaderJSONLength, strconv.Itoa(textBytes))
 	}
 }
 

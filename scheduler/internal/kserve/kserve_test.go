@@ -58,8 +58,8 @@ func TestEveryDatatypeIsExactInEveryForm(t *testing.T) {
 					t.Error(err, diff)
 				}
 			}
-			check(DecodeRequest([]byte(input(test.datatype.String(), "[1,2]", "["+test.text+"]")), nil, limit))
-			check(DecodeRequest([]byte(input(test.datatype.String(), "[1,2]", "[["+test.text+"]]")), nil, limit))
+			check(DecodeRequest([]byte(input(test.datatype.String(), "[1,2]", "["+test.text+"]")), nil, limit, nil))
+			check(DecodeRequest([]byte(input(test.datatype.String(), "[1,2]", "[["+test.text+"]]")), nil, limit, nil))
 
 			head := &pb.Tensor{Name: "x", Datatype: test.datatype.String(), Shape: []int64{1, 2}}
 			check(FromProto(&pb.Request{Inputs: []*pb.Tensor{head}, Raw: [][]byte{test.data}}, limit))
@@ -97,7 +97,7 @@ func TestARequestKeepsItsOptions(t *testing.T) {
 	}
 	body, _ := EncodeRequest(want, true)
 	text, binary := overHTTP(t, body)
-	got, err := DecodeRequest(text, binary, limit)
+	got, err := DecodeRequest(text, binary, limit, nil)
 	if diff := cmp.Diff(want, got); err != nil || diff != "" {
 		t.Error(err, diff)
 	}
@@ -112,7 +112,7 @@ var sameAsClean = []string{
 
 func TestARequestIsTheSameHoweverItIsWritten(t *testing.T) {
 	for _, text := range sameAsClean {
-		got, err := DecodeRequest([]byte(text), nil, limit)
+		got, err := DecodeRequest([]byte(text), nil, limit, nil)
 		want := Request{Inputs: []tensor.Tensor{{Name: "x", Datatype: tensor.Int32, Shape: tensor.Shape{2, 2}, Data: tensor.Data([]int32{1, 2, 3, 4})}}}
 		if diff := cmp.Diff(want, got); err != nil || diff != "" {
 			t.Error(text, err, diff)
@@ -134,7 +134,7 @@ func TestBareNaNAndInfinityAreNumbers(t *testing.T) {
 			fmt.Sprintf(`{"mine":[NaN],"id":"\"\\","inputs":[{"data":%s,"shape":[4],"datatype":%q,"name":"x"}]}`, data, datatype),
 		} {
 			body := []byte(text)
-			got, err := DecodeRequest(body, nil, limit)
+			got, err := DecodeRequest(body, nil, limit, nil)
 			if err != nil || !bytes.Equal(got.Inputs[0].Data, want) || string(body) != text {
 				t.Errorf("%s: got %v and %v, and the body is now %s", text, got.Inputs, err, body)
 			}
@@ -143,7 +143,7 @@ func TestBareNaNAndInfinityAreNumbers(t *testing.T) {
 }
 
 func TestAStringThatHoldsNaNIsLeftAlone(t *testing.T) {
-	got, err := DecodeRequest([]byte(`{"mine":NaN,"id":"a\"NaN\\","inputs":[{"name":"-Infinity","datatype":"BYTES","shape":[1],"data":["[NaN]"]}]}`), nil, limit)
+	got, err := DecodeRequest([]byte(`{"mine":NaN,"id":"a\"NaN\\","inputs":[{"name":"-Infinity","datatype":"BYTES","shape":[1],"data":["[NaN]"]}]}`), nil, limit, nil)
 	want := Request{ID: `a"NaN\`, Inputs: []tensor.Tensor{{Name: "-Infinity", Datatype: tensor.Bytes, Shape: tensor.Shape{1}, Data: tensor.AppendString(nil, "[NaN]")}}}
 	if diff := cmp.Diff(want, got); err != nil || diff != "" {
 		t.Error(err, diff)
@@ -210,7 +210,7 @@ func TestAMalformedRequestIsRefusedWithItsCause(t *testing.T) {
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
 	for _, test := range malformed {
-		if _, err := DecodeRequest([]byte(test.text), []byte(test.binary), limit); !strings.Contains(fmt.Sprint(err), test.want) {
+		if _, err := DecodeRequest([]byte(test.text), []byte(test.binary), limit, nil); !strings.Contains(fmt.Sprint(err), test.want) {
 			t.Errorf("%.100s: got %v, want %q", test.text, err, test.want)
 		}
 	}
@@ -221,10 +221,10 @@ func TestAMalformedRequestIsRefusedWithItsCause(t *testing.T) {
 
 func TestTheLimitIsOnTensorsAndNotOnTheirText(t *testing.T) {
 	text := []byte(input("FP64", "[4]", "[0,0,0,0]"))
-	if _, err := DecodeRequest(text, nil, 32); err != nil {
+	if _, err := DecodeRequest(text, nil, 32, nil); err != nil {
 		t.Error(err)
 	}
-	if _, err := DecodeRequest(text, nil, 31); !errors.Is(err, ErrTooLarge) {
+	if _, err := DecodeRequest(text, nil, 31, nil); !errors.Is(err, ErrTooLarge) {
 		t.Errorf("got %v", err)
 	}
 }
@@ -251,7 +251,7 @@ func TestAMalformedProtoIsRefusedWithItsCause(t *testing.T) {
 		"over 4096 fields":               {Raw: make([][]byte, 5000)},
 	} {
 		message, _ := proto.Marshal(p)
-		err := CheckWire(message, limit)
+		_, err := CheckWire(message, limit)
 		if err == nil {
 			_, err = FromProto(p, limit)
 		}
@@ -272,7 +272,7 @@ func TestAProtoThatWouldSwellIsRefusedBeforeItIsParsed(t *testing.T) {
 		`input 1: too large: the tensors are 8 bytes over`: {half, {Shape: half.Shape, Elements: half.Elements}},
 	} {
 		message, _ := proto.Marshal(&pb.Request{Inputs: inputs})
-		if err := CheckWire(message, limit); !strings.Contains(fmt.Sprint(err), want) {
+		if _, err := CheckWire(message, limit); !strings.Contains(fmt.Sprint(err), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}
@@ -284,7 +284,7 @@ func TestAnObjectCannotHaveEndlessMembers(t *testing.T) {
 		members = fmt.Appendf(members, `,"%d":0`, i+1)
 	}
 	for _, text := range []string{string(members) + "}", `{"mine":[` + string(members) + "}]}"} {
-		if _, err := DecodeRequest([]byte(text), nil, limit); !errors.Is(err, errMembers) {
+		if _, err := DecodeRequest([]byte(text), nil, limit, nil); !errors.Is(err, errMembers) {
 			t.Errorf("got %v", err)
 		}
 	}
@@ -299,7 +299,7 @@ func survives(t *testing.T, req Request) {
 	}
 	body, _ := EncodeRequest(Request{Inputs: req.Inputs}, true)
 	text, binary := overHTTP(t, body)
-	again, err := DecodeRequest(text, binary, limit)
+	again, err := DecodeRequest(text, binary, limit, nil)
 	if diff := cmp.Diff(req.Inputs, again.Inputs, cmpopts.EquateEmpty()); err != nil || diff != "" {
 		t.Fatal(err, diff)
 	}
@@ -317,7 +317,7 @@ func FuzzDecodeRequest(f *testing.F) {
 		f.Add([]byte(binaryInput(test.datatype.String(), "[2]", len(test.data))), test.data)
 	}
 	f.Fuzz(func(t *testing.T, text, binary []byte) {
-		if req, err := DecodeRequest(text, binary, limit); err == nil {
+		if req, err := DecodeRequest(text, binary, limit, nil); err == nil {
 			survives(t, req)
 		}
 	})
@@ -334,7 +334,7 @@ func FuzzFromProto(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, message []byte) {
 		var p pb.Request
-		if CheckWire(message, limit) != nil || proto.Unmarshal(message, &p) != nil {
+		if _, err := CheckWire(message, limit); err != nil || proto.Unmarshal(message, &p) != nil {
 			return
 		}
 		if req, err := FromProto(&p, limit); err == nil {
@@ -346,7 +346,7 @@ func FuzzFromProto(f *testing.F) {
 func TestDecodingAllocatesNothingForAnElement(t *testing.T) {
 	allocations := func(n int) float64 {
 		text := []byte(input("FP32", fmt.Sprintf("[%d]", n), "["+strings.Repeat("-0.12345678,", n-1)+"1]"))
-		return testing.AllocsPerRun(50, func() { _, _ = DecodeRequest(text, nil, limit) })
+		return testing.AllocsPerRun(50, func() { _, _ = DecodeRequest(text, nil, limit, nil) })
 	}
 	// The race detector empties pools at random, which costs a few.
 	if few, many := allocations(1), allocations(1000); many > few+10 {
@@ -357,6 +357,6 @@ func TestDecodingAllocatesNothingForAnElement(t *testing.T) {
 func BenchmarkDecodeRequest(b *testing.B) {
 	text := []byte(input("FP32", "[1000]", "["+strings.Repeat("-0.12345678,", 999)+"1]"))
 	for b.Loop() {
-		_, _ = DecodeRequest(text, nil, limit)
+		_, _ = DecodeRequest(text, nil, limit, nil)
 	}
 }

@@ -19,11 +19,11 @@ const (
 
 // CheckWire looks over an encoded [pb.Request] before it is parsed, since a few
 // bytes of Protobuf can stand for a far larger structure. Its inputs may hold at
-// most maxBytes.
-func CheckWire(message []byte, maxBytes int) error {
+// most maxBytes. It returns a bound on the memory that parsing and [FromProto] allocate.
+func CheckWire(message []byte, maxBytes int) (parsedBytes int, err error) {
 	const maxFields, maxOtherBytes = 4 * MaxTensors, 1 << 20
 	var fields, inputs, other int
-	return eachField(message, func(f field) error {
+	err = eachField(message, func(f field) error {
 		switch f.number {
 		case inputsField:
 			var in wireInput
@@ -31,6 +31,7 @@ func CheckWire(message []byte, maxBytes int) error {
 				return describe("input", string(in.name[:min(len(in.name), MaxNameBytes)]), inputs, err)
 			}
 			inputs, maxBytes = inputs+1, maxBytes-in.bytes
+			parsedBytes += in.parsed
 		case rawField:
 		default:
 			other += len(f.value)
@@ -40,6 +41,7 @@ func CheckWire(message []byte, maxBytes int) error {
 		}
 		return nil
 	})
+	return parsedBytes + len(message), err
 }
 
 // wireInput is what can be told of an input without giving it memory.
@@ -48,6 +50,7 @@ type wireInput struct {
 	shape    tensor.Shape
 	elements int
 	bytes    int // the least that its elements take in a tensor
+	parsed   int // the most that they take, in their field and in a tensor, beyond their size on the wire
 }
 
 func (in *wireInput) check(message []byte, maxBytes int) error {
@@ -92,20 +95,20 @@ func (in *wireInput) addDimensions(varints []byte) error {
 }
 
 func (in *wireInput) addElements(f field) error {
-	var count, size int
+	var count, size, parsed int
 	switch f.number {
 	case float32sField:
-		count, size = len(f.value)/4, 4
+		count, size, parsed = len(f.value)/4, 4, 4
 	case float64sField:
-		count, size = len(f.value)/8, 8
+		count, size, parsed = len(f.value)/8, 8, 8
 	case stringsField:
-		count, size = 1, 4+len(f.value)
+		count, size, parsed = 1, 4+len(f.value), 64+2*len(f.value)
 	case int64sField, uint64sField:
-		count, size = countVarints(f.value), 8
+		count, size, parsed = countVarints(f.value), 8, 16
 	default:
-		count, size = countVarints(f.value), 1
+		count, size, parsed = countVarints(f.value), 1, 8
 	}
-	in.elements, in.bytes = in.elements+count, in.bytes+count*size
+	in.elements, in.bytes, in.parsed = in.elements+count, in.bytes+count*size, in.parsed+count*parsed
 	return nil
 }
 

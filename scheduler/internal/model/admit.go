@@ -24,6 +24,9 @@ func (m *Model) Submit(now time.Time, req *Request) error {
 		return &api.Error{Outcome: api.Invalid, Err: err}
 	}
 	req.attempt, req.record.Rows = a, a.rows
+	if err := req.reserve(a.fixedOutputBytes()); err != nil {
+		return err
+	}
 	err = m.enqueue(now, req, a.queued())
 	if err == nil && req.Affinity != "" {
 		m.homebound = append(m.homebound, req)

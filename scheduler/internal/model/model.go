@@ -89,6 +89,8 @@ type Model struct {
 	requests map[string]*Request
 	retries  []retry
 	batches  uint64
+	// endedInFlight is the requests that have ended, and that a running batch still holds.
+	endedInFlight []*Request
 
 	replicas    []*Replica
 	connections uint64
@@ -145,6 +147,8 @@ func (m *Model) Step(now time.Time) Actions {
 	m.collect()
 	m.route()
 	m.collect()
+	m.releaseLanded()
+	m.firstAccepted = nil // An idle model would keep its tensors alive.
 
 	done := m.actions
 	m.actions, m.spare = m.spare.emptied(), done
@@ -177,6 +181,7 @@ func (m *Model) collect() {
 		req := m.requests[status.Request.ID]
 		delete(m.requests, req.ID)
 		req.end(status, m.now)
+		m.keepCharged(req)
 		m.actions.Ended = append(m.actions.Ended, req)
 	}
 	if !next.IsZero() {

@@ -11,6 +11,7 @@ import (
 	"github.com/nomad-caravan/caravan/internal/tensor"
 	"github.com/nomad-caravan/caravan/scheduler/batch"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/budget"
 	"github.com/nomad-caravan/caravan/scheduler/internal/delay"
 )
 
@@ -34,10 +35,14 @@ type Request struct {
 	Digest string
 	// Bytes is the memory that the inputs keep alive.
 	Bytes int
+	// Memory is charged for the reply. It is nil in a simulation.
+	Memory *budget.Account
 	// Done is for the outer loop, which tells the client through it.
 	Done chan struct{}
 
 	attempt
+	// reserved is the bytes of outputs that Memory has room for.
+	reserved int
 
 	// flying counts its pieces on a replica. They are all on one, so that a
 	// poisonous request cannot crash many at once.
@@ -172,11 +177,30 @@ func (req *Request) Release() {
 	}
 }
 
-// Answer returns an ended request's outputs, put together again if it was split.
+// Answer returns an ended request's outputs. They keep little else alive, so a
+// client that reads slowly holds only its own reply in memory.
 func (req *Request) Answer() ([]tensor.Tensor, error) {
 	if req.err != nil {
 		return nil, req.err
 	}
+	outputs, err := req.gather()
+	joined := len(req.answers) > 1
+	if err != nil || !joined && !req.pinsMore(outputs) {
+		return outputs, err
+	}
+	if !joined {
+		outputs = cloned(outputs)
+	}
+	tensor.Hold(outputs)
+	for _, a := range req.answers {
+		tensor.Release(a.outputs)
+	}
+	req.answers = []answer{{outputs: outputs}}
+	return outputs, nil
+}
+
+// gather returns the outputs that are wanted, put together again if the request was split.
+func (req *Request) gather() ([]tensor.Tensor, error) {
 	first := req.answers[0].outputs
 	if len(req.answers) == 1 && len(req.Outputs) == 0 {
 		return first, nil
