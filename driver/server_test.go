@@ -106,15 +106,15 @@ func TestServersOnOneCardTakeTurnsAndGetTheirFractions(t *testing.T) {
 	first.launch().stdout.await(t, "loading the model")
 	second.launch().awaitTurn()
 	must(t, os.Remove(first.path("local/loading")))
-	first.start().wantGiven("0.35")
-	second.start().wantGiven("0.2")
+	first.start().wantGiven("0.34")
+	second.start().wantGiven("0.19")
 
 	first.write("local/unloading", "")
 	first.signal("SIGTERM")
 	first.stdout.await(t, "unloading the model")
 	third.launch().awaitTurn()
 	must(t, os.Remove(first.path("local/unloading")))
-	third.start().wantGiven("0.012")
+	third.start().wantGiven("0.003")
 }
 
 func TestServerIsGivenItsCardsByUUIDOrByIndex(t *testing.T) {
@@ -132,7 +132,7 @@ func TestServerIsGivenItsCardsByUUIDOrByIndex(t *testing.T) {
 	}{
 		"no card":       {by: "index", want: []string{"CUDA_VISIBLE_DEVICES="}},
 		"UUID":          {uuids: []string{last.UUID}, want: []string{"CUDA_VISIBLE_DEVICES=" + last.UUID, "GPU_MEMORY_FRACTION=0.9"}},
-		"share by UUID": {shareGiB: 8, uuids: []string{last.UUID}, want: []string{"CUDA_VISIBLE_DEVICES=" + last.UUID, "GPU_MEMORY_FRACTION=0.1"}},
+		"share by UUID": {shareGiB: 8, uuids: []string{last.UUID}, want: []string{"CUDA_VISIBLE_DEVICES=" + last.UUID, "GPU_MEMORY_FRACTION=0.09"}},
 		"indices":       {by: "index", uuids: []string{last.UUID, first.UUID}, want: []string{"CUDA_VISIBLE_DEVICES=2,0", ordered}},
 		"MIG by index":  {by: "index", uuids: []string{split.Instances[1].UUID}, want: []string{"CUDA_VISIBLE_DEVICES=1", ordered}},
 	} {

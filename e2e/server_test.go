@@ -21,7 +21,7 @@ func TestVLLMExamples(t *testing.T) {
 	program := c.WriteFile(t, "vllm", []byte("#!/bin/sh\nseq 1000; echo \"card $CUDA_VISIBLE_DEVICES: $*\"; exit 3\n"))
 
 	for name, test := range map[string]struct{ gpu, card, fraction string }{
-		"share": {"gpu_gib=28", "1", "0.35"},
+		"share": {"gpu_gib=28", "1", "0.34"},
 		"whole": {"gpus=1", "0", "0.9"},
 	} {
 		t.Run(name, func(t *testing.T) {

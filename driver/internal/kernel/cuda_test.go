@@ -171,15 +171,15 @@ func TestAGridThatCannotBeResidentIsRefusedBeforeItsLaunch(t *testing.T) {
 	}
 }
 
-func TestResidentDataAndScratchMustFitTheShare(t *testing.T) {
+func TestResidentDataScratchAndTheContextMustFitTheShare(t *testing.T) {
 	host, _ := cudaHost(t)
 	host.GPUs.ShareGiB = 1
-	c := withBody(t, "", ".block_threads = 32", ".scratch = 600 << 20")
+	c := withBody(t, "", ".block_threads = 32", ".scratch = 100 << 20")
 	c.Resident = []Resident{{Name: "table", Path: writeFile(t, "table.bin", nil)}}
-	if err := os.Truncate(c.Resident[0].Path, 500<<20); err != nil {
+	if err := os.Truncate(c.Resident[0].Path, 200<<20); err != nil {
 		t.Fatal(err)
 	}
-	wantPermanent(t, c, host, "needs 1.1 GiB (500 MiB of resident data", "its share is 1.0 GiB")
+	wantPermanent(t, c, host, "needs 300 MiB (200 MiB of resident data", "its share is 1.0 GiB, of which 768 MiB", "a count of at least 2")
 }
 
 func TestResidentDataLargerThanOneUploadArrivesWhole(t *testing.T) {

@@ -84,7 +84,7 @@ func TestATaskWithAGPUNeverFallsBackToTheCPU(t *testing.T) {
 }
 
 func TestOnlyAShareCapsTheArena(t *testing.T) {
-	same(t, "of 2 GiB", cudaSettings(reservation.GPUs{ShareGiB: 2}, false)["gpu_mem_limit"], "1610612736")
+	same(t, "of 2 GiB", cudaSettings(reservation.GPUs{ShareGiB: 2}, false)["gpu_mem_limit"], "1342177280")
 	same(t, "of a whole card", cudaSettings(reservation.GPUs{}, false)["gpu_mem_limit"], "")
 }
 

@@ -16,10 +16,6 @@ import (
 // the paths of weight files, so Caravan need not.
 const oldestRuntime = "1.24"
 
-// contextBytes of a share are set aside for what CUDA, cuBLAS and cuDNN take
-// outside ONNX Runtime's arena, which is all that its limit counts.
-const contextBytes = 512 << 20
-
 // library guards the binding's state, of which a process has one.
 var library sync.Mutex
 
@@ -94,7 +90,8 @@ func cudaSettings(gpus reservation.GPUs, tf32 bool) map[string]string {
 		settings["use_tf32"] = "1"
 	}
 	if gpus.ShareGiB > 0 {
-		settings["gpu_mem_limit"] = strconv.Itoa(gpus.ShareGiB<<30 - contextBytes)
+		// The limit counts only ONNX Runtime's arena.
+		settings["gpu_mem_limit"] = strconv.FormatInt(gpus.ShareBytes()-reservation.ContextBytes, 10)
 		// Doubling would reach the limit with much of the arena unused.
 		settings["arena_extend_strategy"] = "kSameAsRequested"
 		settings["cudnn_conv_use_max_workspace"] = "0"

@@ -10,6 +10,7 @@ import (
 
 	"github.com/nomad-caravan/caravan/driver/internal/engine"
 	"github.com/nomad-caravan/caravan/internal/nvml"
+	"github.com/nomad-caravan/caravan/internal/reservation"
 )
 
 // wholeFraction is for a task that shares no card. vLLM refuses to start unless
@@ -40,7 +41,7 @@ func (c *Config) gpuVariables(host engine.Host) (map[string]string, error) {
 		}
 		indices = append(indices, strconv.Itoa(index))
 		if gpus.ShareGiB > 0 {
-			if variables[fractionVariable], err = fraction(gpus.ShareGiB, cards[index]); err != nil {
+			if variables[fractionVariable], err = fraction(gpus.ShareBytes(), cards[index]); err != nil {
 				return nil, err
 			}
 		}
@@ -71,11 +72,12 @@ func openCards(path string) ([]nvml.Info, error) {
 	return cards, err
 }
 
-// fraction rounds down, so that the shares of a card never add up to more than it has.
-func fraction(shareGiB int, card nvml.Info) (string, error) {
+// fraction leaves out CUDA's context, which servers do not count against it. It
+// rounds down, so that a server that takes it all is within its share.
+func fraction(shareBytes int64, card nvml.Info) (string, error) {
 	if card.MemoryMiB == nil {
 		return "", fmt.Errorf("server: NVML does not say how much memory %s has", card.UUID)
 	}
-	thousandths := int64(shareGiB) << 10 * 1000 / *card.MemoryMiB
+	thousandths := (shareBytes - reservation.ContextBytes) * 1000 / (*card.MemoryMiB * nvml.MiB)
 	return strconv.FormatFloat(float64(thousandths)/1000, 'f', -1, 64), nil
 }

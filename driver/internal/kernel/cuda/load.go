@@ -15,6 +15,7 @@ import (
 	"github.com/nomad-caravan/caravan/driver/internal/engine"
 	"github.com/nomad-caravan/caravan/driver/internal/kernel/program"
 	"github.com/nomad-caravan/caravan/driver/internal/kernel/ring"
+	"github.com/nomad-caravan/caravan/internal/reservation"
 )
 
 const (
@@ -116,7 +117,10 @@ func (k *Kernel) fit(plan *program.Plan, manifest program.Manifest) (int, error)
 		residentBytes += resident.Bytes
 	}
 	workspaceBytes := manifest.WorkspaceBytes(teamBlocks) + slotBytes
-	held := cmp.Or(k.shareBytes, int(total))
+	held := int(total)
+	if k.shareBytes > 0 {
+		held = k.shareBytes - reservation.ContextBytes
+	}
 	k.Lanes = cmp.Or(plan.Layout.Lanes, max(1, min(
 		maxLanes, k.card.SMs, defaultRingBytes/(ring.SlotsPerLane*slotBytes),
 		(min(held, int(free))-residentBytes)/2/workspaceBytes, // Half, since the driver rounds allocations up.
@@ -127,7 +131,8 @@ func (k *Kernel) fit(plan *program.Plan, manifest program.Manifest) (int, error)
 	needs := fmt.Sprintf("the kernel needs %s (%s of resident data, and scratch for %d lanes)", size(need), size(residentBytes), k.Lanes)
 	switch {
 	case need > held && k.shareBytes > 0:
-		return 0, engine.Permanent(fmt.Errorf(`%s, and its share is %s: want a larger count for device "nvidia/vram"`, needs, size(held)))
+		return 0, engine.Permanent(fmt.Errorf(`%s, and its share is %s, of which %s is left for CUDA's context: want a count of at least %d for device "nvidia/vram"`,
+			needs, size(k.shareBytes), size(reservation.ContextBytes), (need+reservation.ContextBytes-1)>>30+1))
 	case need > held:
 		return 0, engine.Permanent(fmt.Errorf("%s, and %s has %s", needs, k.card.Name, size(held)))
 	case need > int(free):
