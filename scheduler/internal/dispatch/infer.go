@@ -61,7 +61,9 @@ func (m *Model) callOff(req *model.Request, cause error) {
 		select {
 		case <-req.Done: // Its ID may be another's by now.
 		default:
-			_ = m.state.Cancel(now, req.ID, cause) // It fails only if the request has just ended.
+			if req.Err() == nil { // It may have failed, and wait for the cause.
+				_ = m.state.Cancel(now, req.ID, cause) // It fails only if the request has just ended.
+			}
 		}
 	})
 	<-req.Done

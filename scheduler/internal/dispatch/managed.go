@@ -147,6 +147,7 @@ func (m *Model) usage() Usage {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	u := Usage{Rows: int(m.rows.Load()+m.awaiting.Load()) + m.state.SequenceRows(), Calls: m.calls, Batches: map[string]int{}, Ready: map[string]scaling.Loaded{}}
+	u.Evidence = m.state.Evidence()
 	for _, r := range m.state.Status().Replicas {
 		if r.State == api.Ready || r.Running > 0 {
 			u.Batches[r.AllocID] += r.Running

@@ -111,7 +111,8 @@ func (m *Model) act(a model.Actions) {
 		m.metrics.ran(ran)
 	}
 	for _, req := range a.Ended {
-		if close(req.Done); req.Call != nil {
+		m.closeDone(req)
+		if req.Call != nil {
 			req.Call.Interrupt()
 		}
 	}

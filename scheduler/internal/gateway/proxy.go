@@ -62,6 +62,7 @@ func (g *gateway) proxy(ctx context.Context, c *openAICall) error {
 
 func (r *relay) try(ctx context.Context, server dispatch.Server) model.CallResult {
 	r.progress()
+	r.reply, r.body = nil, nil // An earlier try may have left its error.
 	r.trace.Pass(r.header)
 	r.w.Header().Set(api.HeaderReplica, server.Name)
 	body, length := r.in.BodyFor(server.Model)
@@ -151,7 +152,7 @@ func (r *relay) refused(server dispatch.Server, resp *http.Response, body []byte
 	case status == http.StatusUnprocessableEntity: // FastAPI's word for a bad parameter.
 		resp.StatusCode = http.StatusBadRequest
 	}
-	result.Err = serverError(outcome, server, "answered "+resp.Status, message)
+	result.Err, result.Withheld = serverError(outcome, server, "answered "+resp.Status, message), true
 	if r.reply, r.body = resp, body; !inForm {
 		r.body, _ = json.Marshal(openai.NewErrorBody(result.Err)) // It is only strings.
 		resp.Header.Set("Content-Type", "application/json")

@@ -110,9 +110,9 @@ func (req *Request) couldRunOn(r *Replica) bool {
 	return err == nil && req.allows(r)
 }
 
-// allows reports whether r has the model that the client asked for, if it did.
+// allows reports whether r has the model that the client asked for, if it did, and need not be avoided.
 func (req *Request) allows(r *Replica) bool {
-	return req.Digest == "" || req.Digest == r.digest() || r.isServer()
+	return (req.Digest == "" || req.Digest == r.digest() || r.isServer()) && !req.avoids(r)
 }
 
 // reviewTakers orders the replicas that new attempts are checked against. One that

@@ -31,6 +31,8 @@ type Call struct {
 	// connection is the one on which it took its slot, at began, with that many bytes uncached.
 	connection, uncached int
 	began                time.Time
+	// worker is the number of the one that it was sent to.
+	worker int
 	// scanned is the count of calls that had begun when it last declined a slot.
 	scanned  uint64
 	failedOn *Replica
@@ -49,10 +51,12 @@ const Refused Fate = "refused"
 // CallResult is how one try of a call has ended.
 type CallResult struct {
 	// Fate is empty if the try says nothing of the replica, as when the client has
-	// left or is to blame. Only a call that was Refused or Lost is tried again, so
+	// left or is to blame. A call that was Refused or Lost is tried again, so
 	// one is not Lost but Failed once the client has been sent something.
 	Fate Fate
 	Err  error
+	// Withheld says that the server has answered with an error, which the client is yet to be sent.
+	Withheld bool
 	// Streaming is the time from a stream's first token to its last, and Gaps counts those between tokens.
 	Streaming time.Duration
 	Gaps      int
@@ -73,6 +77,7 @@ func (m *Model) begin(req *Request, r *Replica) {
 	m.batches++
 	r.lastBatch, r.lastSent = m.batches, m.now
 	r.server.take(m.now, req.Call)
+	req.Call.worker = r.description.Worker
 	if !r.Joined {
 		r.credits--
 		m.send(r, replica.Begin{})
@@ -107,8 +112,12 @@ func (m *Model) EndCall(now time.Time, req *Request, result CallResult) (again b
 	case api.OutcomeOf(result.Err) == api.Cancelled:
 		_ = m.Cancel(now, req.ID, result.Err) // It fails only if the request has just ended.
 		return false
-	case !again || req.record.Retries+1 == maxTries:
-		m.complete(now, piece{req: req, part: batch.Part{ID: req.ID, Size: 1}}, result.Err)
+	case req.record.Retries+1 < maxTries && (m.fallBackCall(req, result) || again):
+	default:
+		if result.Fate == Failed || result.Fate == Lost {
+			r.noteUnretried(result.Err)
+		}
+		m.complete(now, piece{req: req, part: batch.Part{ID: req.ID, Size: 1}}, r.asLoss(c.worker, result.Err))
 		return false
 	}
 	req.suspect = req.suspect || result.Fate == Lost
@@ -118,10 +127,18 @@ func (m *Model) EndCall(now time.Time, req *Request, result CallResult) (again b
 	return true
 }
 
+// fallBackCall is [Model.fallBack] for a try of a call. A server that is busy, or cannot be reached, has not failed it.
+func (m *Model) fallBackCall(req *Request, result CallResult) bool {
+	outcome, lost := api.OutcomeOf(result.Err), result.Fate == Lost
+	failed := result.Withheld && outcome != api.QueueFull || result.Fate == Refused && outcome == api.Unavailable || lost && !req.suspect
+	return failed && m.fallBack(req.on, []piece{{req: req}}, result.Err, lost)
+}
+
 func (r *Replica) noteCall(now time.Time, took time.Duration, result CallResult) {
 	switch r.batches, r.busy = r.batches+1, r.busy+took; result.Fate {
 	case Served:
 		r.failures = 0
+		r.evidence.Answered++
 		r.pace.add(now, sample{busy: took})
 		if result.Gaps >= leastGaps {
 			r.history.note(now.Sub(r.model.born), result.Streaming/time.Duration(result.Gaps), r.description.Slots)
@@ -140,7 +157,7 @@ func (m *Model) retryCalls() {
 		}
 		// While another replica may serve it, the call waits for that one's slot.
 		c := req.Call
-		other := func(r *Replica) bool { return r != c.failedOn }
+		other := func(r *Replica) bool { return r != c.failedOn && !req.avoids(r) }
 		elsewhere := m.best(m.servers, other, always) != nil
 		r := m.best(m.servers, (*Replica).hasSlot, func(r *Replica) bool { return other(r) || !elsewhere && m.reached(c.retryAt) })
 		if r == nil {

@@ -113,16 +113,17 @@ func (m *Model) land(now time.Time, r *Replica, result replica.Result) error {
 	if result.Refused {
 		m.ground(r, f, result.Busy, Refused)
 		refusal := &api.Private{Summary: replica.ErrRefused.Error(), Err: errors.New(result.Failure)}
-		m.bisect(now, f.pieces, &api.Error{Outcome: api.Invalid, Err: refusal})
+		m.retryBatch(now, r, f.pieces, &api.Error{Outcome: api.Invalid, Err: refusal})
 		return nil
 	}
 	if err := f.check(r, result); err != nil {
 		r.failures++
 		m.ground(r, f, result.Busy, Failed)
-		m.bisect(now, f.pieces, fmt.Errorf("replica %s failed the request: %w", r.allocID(), err))
+		m.retryBatch(now, r, f.pieces, fmt.Errorf("replica %s failed the request: %w", r.allocID(), err))
 		return nil
 	}
 	m.served(now, r, f, result.Busy)
+	r.evidence.Answered++
 	rest := result.Outputs
 	for i, p := range f.pieces {
 		outputs := rest
@@ -162,6 +163,7 @@ func (m *Model) ground(r *Replica, f *flight, busy time.Duration, fate Fate) {
 	m.changed = m.changed || r.state != api.Ready || r.filtered // What is left of its requests may have nowhere to go.
 	for _, p := range f.pieces {
 		p.req.flying--
+		m.changed = m.changed || p.req.needsProven && r.unproven
 	}
 	m.actions.Ran = append(m.actions.Ran, Ran{Rows: f.rows, Busy: busy, Fate: fate})
 }

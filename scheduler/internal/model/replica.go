@@ -76,6 +76,7 @@ type Replica struct {
 	// excusedUntil ends the time in which a stall may explain the end of its connection.
 	excusedUntil time.Time
 
+	probation
 	server   server
 	card     Card
 	lastSent time.Time
@@ -236,6 +237,9 @@ func (m *Model) hangUp(now time.Time, r *Replica, why error) {
 func (m *Model) watchReplicas() {
 	m.replicas = slices.DeleteFunc(m.replicas, func(r *Replica) bool {
 		r.reserved = len(r.flights) > 0 && r.flights[0].alone
+		if len(r.incidents) > 0 {
+			r.settleIncidents()
+		}
 		if r.state == api.Ready && len(r.flights)+len(r.prompts) == 0 && r.unlisted.IsZero() { // Most are, and this runs at every step.
 			return false
 		}

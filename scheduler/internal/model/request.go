@@ -50,6 +50,8 @@ type Request struct {
 	on     *Replica
 	// suspect says that a replica has been lost under it.
 	suspect bool
+	// needsProven says that an unproven replica has failed it.
+	needsProven bool
 	// cutOffOn is the first replica whose host fell silent under it.
 	cutOffOn *Replica
 	// wait is its wait for the replica that holds its data, which ends at roamsAt

@@ -1,7 +1,6 @@
 package model
 
 import (
-	"fmt"
 	"slices"
 	"time"
 
@@ -17,14 +16,21 @@ type retry struct {
 	lostOn *Replica
 }
 
-// bisect answers a batch that failed without harm to its worker. Each half is
+// retryBatch answers a batch that r has failed without harm to its worker. Each half is
 // tried again, until the request that is to blame is in a batch of its own.
-func (m *Model) bisect(now time.Time, pieces []piece, err error) {
-	if len(pieces) == 1 {
+func (m *Model) retryBatch(now time.Time, r *Replica, pieces []piece, err error) {
+	switch {
+	case m.fallBack(r, pieces, err, false):
+		m.retries = append(m.retries, retry{pieces: pieces})
+	case len(pieces) > 1:
+		m.retries = append(m.retries, retry{pieces: pieces}.halves()...)
+	default:
+		if api.OutcomeOf(err) != api.Invalid {
+			r.noteUnretried(err)
+		}
 		m.complete(now, pieces[0], err)
 		return
 	}
-	m.retries = append(m.retries, retry{pieces: pieces}.halves()...)
 	for _, p := range pieces {
 		p.req.noteRetry()
 	}
@@ -44,7 +50,7 @@ func (req *Request) noteRetry() {
 // alone is failed, with one exception: a lost connection may mean that the
 // replica was merely killed, so the first earns another try if another replica
 // is ready. A poisonous request thus costs two workers at most. A loss that has
-// an [excuse] does not count.
+// an [excuse] does not count, and one on an unproven replica earns a try on a proven one.
 func (m *Model) lose(now time.Time, r *Replica, why error, proven bool) {
 	var pieces []piece
 	for _, f := range r.flights {
@@ -55,10 +61,11 @@ func (m *Model) lose(now time.Time, r *Replica, why error, proven bool) {
 	r.state, r.err, r.flights, r.lostAt = api.Connecting, why, nil, now
 	r.rows, r.credits, r.recalls, r.wanted = 0, 0, 0, false
 	r.identity = r.digest()
+	fellBack := len(pieces) > 0 && !pieces[0].req.suspect && m.fallBack(r, pieces, why, true)
 	r.server.disconnect()
 	excused := r.excuseFor(now, why, proven)
 	if r.generates() {
-		m.loseSequences(now, r, pieces, why, proven, excused)
+		m.loseSequences(now, r, pieces, why, proven && !fellBack, excused)
 		return
 	}
 	if len(pieces) == 0 {
@@ -69,8 +76,8 @@ func (m *Model) lose(now time.Time, r *Replica, why error, proven bool) {
 	first := pieces[0].req
 	alone := !slices.ContainsFunc(pieces, func(p piece) bool { return p.req != first })
 	elsewhere := slices.ContainsFunc(m.replicas, func(other *Replica) bool { return other.state == api.Ready && first.couldRunOn(other) })
-	if alone && !excused(first) && (proven || first.suspect || !elsewhere) {
-		m.complete(now, pieces[0], fmt.Errorf("replica %s failed while it ran this request alone: %w", r.allocID(), why))
+	if alone && !excused(first) && !fellBack && (proven || first.suspect || !elsewhere) {
+		m.complete(now, pieces[0], r.failedAlone(why))
 		return
 	}
 	for _, p := range pieces {

@@ -47,6 +47,7 @@ func (r *Replica) digest() string {
 
 // chooseServing puts on standby the replicas whose model is not to serve, and takes the others off it.
 func (m *Model) chooseServing() {
+	m.markUnproven()
 	m.chooseAt, m.divided = time.Time{}, nil
 	serving := map[string]bool{"": true}
 	oldest := m.oldest()

@@ -206,6 +206,8 @@ func (m *Model) advance(now time.Time, r *Replica, p piece, token *replica.Token
 		said := s.gain(*token, r.description.Generation.Longest())
 		if said.Finish == "" {
 			_ = m.queue.Resize(now, req.ID, len(s.Tokens)) // It fails only if the request has just ended.
+		} else {
+			r.evidence.Answered++
 		}
 		said.Replica, req.record.Rows = r.allocID(), len(s.Tokens)
 		m.actions.Said = append(m.actions.Said, said)
@@ -217,8 +219,17 @@ func (p piece) accuse() { p.req.suspect, p.req.Sequence.doubt = true, p.part }
 
 // retryStep answers a step that failed without harm to its worker, and so to the cache.
 func (m *Model) retryStep(now time.Time, l *lane, pieces []piece, err error) {
+	err = fmt.Errorf("replica %s failed the request: %w", l.on.allocID(), err)
+	if m.fallBack(l.on, pieces, err, false) {
+		for _, p := range slices.DeleteFunc(pieces, l.lacks) {
+			p.req.noteRetry()
+			_, _ = m.queue.Preempt(now, p.req.ID), m.queue.Resume(now, p.req.ID) // They fail only if the request has just ended.
+		}
+		return
+	}
 	if len(pieces) == 1 {
-		m.fail(now, pieces[0].req, fmt.Errorf("replica %s failed the request: %w", l.on.allocID(), err))
+		l.on.noteUnretried(err)
+		m.fail(now, pieces[0].req, err)
 		return
 	}
 	for _, p := range pieces {
@@ -234,7 +245,7 @@ func (m *Model) retryStep(now time.Time, l *lane, pieces []piece, err error) {
 // to blame, so a stream outlives the death of its only replica.
 func (m *Model) loseSequences(now time.Time, r *Replica, pieces []piece, why error, proven bool, excused excuse) {
 	if len(pieces) == 1 && !excused(pieces[0].req) && (proven || pieces[0].onTrial()) {
-		m.fail(now, pieces[0].req, fmt.Errorf("replica %s failed while it ran this request alone: %w", r.allocID(), why))
+		m.fail(now, pieces[0].req, r.failedAlone(why))
 	}
 	for _, p := range pieces {
 		if !excused(p.req) {
