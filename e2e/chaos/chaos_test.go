@@ -6,6 +6,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"log"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -23,7 +24,12 @@ var (
 	only   = flag.String("only", "", "a regular expression for the kinds of fault to draw from")
 )
 
-func TestMain(m *testing.M) { cluster.Main(m) }
+func TestMain(m *testing.M) {
+	if len(os.Args) == 3 && os.Args[1] == serverCommand {
+		log.Fatal(servePrompts(os.Args[2]))
+	}
+	cluster.Main(m)
+}
 
 func TestChaos(t *testing.T) {
 	chosen, err := kindsLike(*only)
@@ -50,7 +56,7 @@ func TestChaos(t *testing.T) {
 	}
 	r.logf("%v", &r.totals)
 
-	r.must(atOnce(r.nodes, r.awaitReplicasOn))
+	r.must(atOnce(r.models, r.awaitReplicasOf))
 	r.must(r.awaitNoLeak("with the models serving", serving))
 	r.must(r.stopModels(r.models...))
 	r.must(r.fillCards())

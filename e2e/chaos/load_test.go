@@ -44,12 +44,15 @@ func (r *run) newRequest(model string, random *rand.Rand) request {
 	if dice := random.IntN(20); dice < 2 {
 		req.giveUp = []string{cancelled, hungUp}[dice]
 	}
-	if model == joined || r.model(model).Kernel == "babble" {
+	if model == joined || model == stream || model == served {
 		prompt := "this is " + req.id
 		req.path, req.want = "/v1/completions", prompt
-		req.body = map[string]any{"model": model, "prompt": prompt, "stream": true, "temperature": 0, "max_tokens": streamTokens}
-		if model != joined {
+		req.body = map[string]any{"model": model, "prompt": prompt, "stream": model != served, "temperature": 0, "max_tokens": streamTokens}
+		switch model {
+		case stream:
 			req.want = babble(prompt)
+		case served:
+			req.want = completionOf(prompt)
 		}
 		return req
 	}
@@ -94,11 +97,11 @@ func (r *run) startLoad() (stop func() error) {
 			}
 		})
 	}
-	var stream uint64
+	var client uint64
 	for _, s := range r.schedulers {
 		for _, model := range slices.Repeat(append(slices.Clone(modelNames), joined), clients) {
-			stream++
-			random := rand.New(rand.NewPCG(*seed, stream))
+			client++
+			random := rand.New(rand.NewPCG(*seed, client))
 			pause := func() time.Duration { return time.Duration(random.Int64N(int64(longestPause))) }
 			every(pause, func() error { return r.ask(s, r.newRequest(model, random)) })
 		}

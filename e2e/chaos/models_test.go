@@ -26,12 +26,19 @@ type model struct {
 	Replicas, Addend, Revision              int
 	// Shares makes it a template, whose replicas each hold that many.
 	Shares int
+	// Server makes it a template of the server engine, with one slot.
+	Server bool
+	// Defect, unless empty, makes it a bad version.
+	Defect string
 }
 
 // Each of these has a replica on every node.
-var modelNames = []string{"plain", "consul", "managed", "stream"}
+var modelNames = []string{plain, "consul", managed, stream}
 
-const managed = "managed"
+const plain, managed, stream = "plain", "managed", "stream"
+
+// served has one replica, so it gets requests only during the faults that are about it.
+const served = "served"
 
 // joined is the model of a server that joins by tags. The schedulers divide its slots.
 const joined = "joined"
@@ -49,11 +56,13 @@ func (r *run) newModels() []*model {
 		m.Name, m.Dir, m.Replicas, m.Addend = modelNames[i], r.files, nodeCount, i+1
 	}
 	_, _, err := vocabulary.Write(r.files)
-	r.must(errors.Join(err, atOnce([]*model{models[0], models[3]}, build)))
-	return models
+	r.must(errors.Join(err, install.Copy("/proc/self/exe", r.files, "server"), atOnce([]*model{models[0], models[3]}, build)))
+	return append(models, &model{Name: served, Provider: "nomad", Dir: r.files, Replicas: 1, Server: true})
 }
 
-func (r *run) model(name string) *model { return r.models[slices.Index(modelNames, name)] }
+func (r *run) model(name string) *model {
+	return r.models[slices.IndexFunc(r.models, func(m *model) bool { return m.Name == name })]
+}
 
 // build compiles a kernel once, where each task would else do so.
 func build(m *model) error {
@@ -82,9 +91,9 @@ func (r *run) startModels() error {
 	return inTurn(
 		func() error { return atOnce(r.models, r.submit) },
 		func() error { return atOnce(r.schedulers, r.enlist) },
-		func() error { return atOnce(r.nodes, r.awaitReplicasOn) },
+		func() error { return atOnce(r.models, r.awaitReplicasOf) },
 		func() error {
-			return r.await("the standby workers", func() error { return cluster.Want(len(find("caravan", "standby")), nodeCount*len(r.models)) })
+			return r.await("the standby workers", func() error { return cluster.Want(len(find("caravan", "standby")), nodeCount*len(modelNames)+1) })
 		},
 	)
 }
@@ -120,12 +129,12 @@ func (r *run) live() ([]*api.AllocationListStub, error) {
 	return allocs, err
 }
 
-// replica returns the model's one allocation on a node, once Nomad means to keep
+// replica returns the model's one allocation on a node, or with none on any, once Nomad means to keep
 // it and every scheduler in use has it ready.
 func (r *run) replica(model string, n *host) (*api.AllocationListStub, error) {
 	allocs, err := r.live()
 	allocs = slices.DeleteFunc(allocs, func(a *api.AllocationListStub) bool {
-		return a.NodeName != n.Name || !strings.HasPrefix(a.JobID, model)
+		return n != nil && a.NodeName != n.Name || !strings.HasPrefix(a.JobID, model)
 	})
 	if err != nil || len(allocs) != 1 {
 		return nil, errors.Join(err, fmt.Errorf("Nomad has %d allocations", len(allocs)))
@@ -155,6 +164,13 @@ func (r *run) awaitReplica(model string, n *host, conditions ...func(*api.Alloca
 		return err
 	})
 	return alloc, err
+}
+
+func (r *run) awaitReplicasOf(m *model) error {
+	if m.Replicas == 1 {
+		return r.await("the replica of "+m.Name, func() error { _, err := r.replica(m.Name, nil); return err })
+	}
+	return atOnce(r.nodes, func(n *host) error { _, err := r.awaitReplica(m.Name, n); return err })
 }
 
 func (r *run) awaitReplicasOn(n *host) error {

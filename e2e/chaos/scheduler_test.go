@@ -85,22 +85,30 @@ func (s *scheduler) knows(ctx context.Context, id string) bool {
 	return err == nil
 }
 
-// ready returns the allocations of a model that the scheduler has ready.
-func (s *scheduler) ready(model string) (allocs []string, err error) {
+// replica is one of a model's, as a scheduler sees it.
+type replica struct {
+	AllocID string `json:"alloc_id"`
+	State   string
+	Running int
+}
+
+func (s *scheduler) replicas(model string) (replicas []replica, err error) {
 	var status struct {
-		Models []struct {
-			Replicas []struct {
-				AllocID string `json:"alloc_id"`
-				State   string
-			}
-		}
+		Models []struct{ Replicas []replica }
 	}
 	err = getJSON(control, s.url+"/api/v1/status?model="+model, &status)
 	for _, m := range status.Models {
-		for _, r := range m.Replicas {
-			if r.State == "ready" {
-				allocs = append(allocs, r.AllocID)
-			}
+		replicas = append(replicas, m.Replicas...)
+	}
+	return replicas, err
+}
+
+// ready returns the allocations of a model that the scheduler has ready.
+func (s *scheduler) ready(model string) (allocs []string, err error) {
+	replicas, err := s.replicas(model)
+	for _, r := range replicas {
+		if r.State == "ready" {
+			allocs = append(allocs, r.AllocID)
 		}
 	}
 	return allocs, err

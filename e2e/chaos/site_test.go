@@ -2,6 +2,7 @@ package chaos
 
 import (
 	"context"
+	"embed"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -32,7 +33,10 @@ const (
 	hubIP                     = "10.0.0.1"
 )
 
-var templates = template.Must(template.ParseGlob("testdata/*.tmpl"))
+//go:embed testdata/*.tmpl
+var templateFiles embed.FS
+
+var templates = template.Must(template.ParseFS(templateFiles, "testdata/*.tmpl"))
 
 // site is the machines. The hub is the test's own network namespace, with the
 // bridge, the servers and the schedulers. Each node is a namespace on that bridge.
