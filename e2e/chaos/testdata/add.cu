@@ -1,12 +1,9 @@
 // Adds the task's ADDEND, so that one model's answer cannot pass for another's.
 #include <caravan.h>
-
-extern "C" int atoi(const char*);
-extern "C" char* getenv(const char*);
-extern "C" int usleep(unsigned);
-extern "C" int strcmp(const char*, const char*);
-extern "C" int pthread_create(unsigned long*, const void*, void* (*)(void*), void*);
-extern "C" void _exit(int);
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
 // The task's DEFECT makes it a bad version.
 static bool has(const char* defect) { return getenv("DEFECT") && strcmp(getenv("DEFECT"), defect) == 0; }
@@ -16,7 +13,7 @@ static void* expire(void*) {
   _exit(7);
 }
 
-static unsigned long timer;
+static pthread_t timer;
 static const bool armed = has("exits soon") && pthread_create(&timer, nullptr, expire, nullptr);
 
 __device__ void add(const caravan::Batch& batch) {
