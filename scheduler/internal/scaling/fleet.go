@@ -132,6 +132,7 @@ func (f *fleet) begin(t *template.Template) {
 		f.invalid = fmt.Errorf("meta caravan_pipeline: %w", err)
 	}
 	if t.ByNomad {
+		f.good = nil
 		f.enlistGroup()
 		f.noteStopping(f.JobID)
 	}
