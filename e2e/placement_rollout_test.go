@@ -111,7 +111,7 @@ update {
 	}
 	plain("none", "100ms").run(t, c)
 	outcome(0)
-	plain("exits soon", "10s").run(t, c)
+	plain("exits soon", "10s").run(t, c).WaitEvent(t, "so that a deployment sees it")
 	wantSaid(t, outcome(1).StatusDescription, "rolling back to job version 0")
 }
 
