@@ -59,7 +59,8 @@ var kinds = []kind{
 	{"roll managed to a bad version that exits on a request", "managed rolls", rollBadTemplate(managed, exitsOnARequest, "exited with status 7")},
 	{"roll managed to a bad version that exits soon", "managed rolls", rollBadTemplate(managed, exitsSoon, "exited with status 7")},
 	{"roll served to a bad version that answers 500", "served rolls network schedulers", rollBadServer},
-	{"roll plain to a bad version that exits soon", "plain rolls", rollBadJob},
+	// Nomad may stop a second replica if it is disturbed, and this version is no replacement for the first.
+	{"roll plain to a bad version that exits soon", "plain rolls network server a b c", rollBadJob},
 	{"cut NODE off for a moment", "network NODE", cut(moment)},
 	{"cut NODE off until its requests have ended", "network NODE", cut(requestsEnd)},
 	{"cut NODE off until Nomad has lost it", "network NODE server rolls", cut(nodeIsLost)},
