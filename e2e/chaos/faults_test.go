@@ -215,6 +215,11 @@ func roll(r *run, f fault) error {
 	if err := r.submit(m); err != nil {
 		return err
 	}
+	if f.model == managed { // Or the next fault could meet a replica on probation, and revert the roll.
+		if err := r.awaitRoll(managed, api.DeploymentStatusSuccessful, ""); err != nil {
+			return err
+		}
+	}
 	return atOnce(r.nodes, func(n *host) error {
 		_, err := r.awaitReplica(f.model, n, func(a *api.AllocationListStub) error {
 			if slices.ContainsFunc(old, func(o *api.AllocationListStub) bool { return o.ID == a.ID }) {
