@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/http"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
@@ -87,6 +88,19 @@ update { min_healthy_time = %q }`, minHealthyTime)}, defect)
 		load.awaitMore(t)
 	}
 	load.stop(t)
+
+	template("none again", "3s").run(t, c)
+	cluster.Wait(t, "an answer from the new version", func() error {
+		by := mustEcho(t, s, "fickle", 1).Replica
+		return cluster.Want(by == good[0].ID || by == good[1].ID, false)
+	})
+	for _, order := range append(slices.Repeat([]float32{puppetFail}, 12), puppetCrash, puppetCrash) {
+		if _, err := orderPuppet(t, s, "fickle", order); err == nil {
+			t.Errorf("the bad request %v was answered", order)
+		}
+	}
+	cluster.Output(t, s.Caravan(t, "status", "fickle", "--wait"))
+	waitReplicas(t, c, "fickle", 2, good...)
 }
 
 func nomadReverts(t *testing.T, c *cluster.Cluster, name, service string) {
