@@ -122,7 +122,7 @@ func startFloodModels(b *testing.B) (n *fakeNomad, replicas int) {
 	for i := range 3 {
 		run := inflating(1)
 		n.list(fmt.Sprint("slow", i), startWorker(b, bytesToBytes(1), func(inputs []tensor.Tensor) ([]tensor.Tensor, time.Duration, error) {
-			time.Sleep(time.Second)
+			pause(b.Context(), time.Second)
 			return run(inputs)
 		}))
 	}
@@ -135,7 +135,7 @@ func startFloodModels(b *testing.B) (n *fakeNomad, replicas int) {
 	n.join(b, "", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch length, _ := io.Copy(io.Discard, r.Body); {
 		case length >= floodBody:
-			time.Sleep(time.Second)
+			pause(r.Context(), time.Second)
 		case length > 0:
 			_, _ = w.Write(answer)
 		}
