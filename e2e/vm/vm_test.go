@@ -41,6 +41,13 @@ func TestSystemdAndCgroupV2(t *testing.T) {
 		t.Run("tells Nomad which exit was for lack of memory", k.testTaskOutOfMemory)
 	})
 	t.Run("a task in a bridge network has the name servers of systemd-resolved", h.testBridgeDNS)
+	t.Run("a scheduler keeps to the memory of its unit", testSchedulerMemory)
+}
+
+func testSchedulerMemory(t *testing.T) {
+	if log := sh(t, "journalctl --output=cat --unit=caravan"); !strings.Contains(log, `limit="205 MiB" source=cgroup`) {
+		t.Errorf("want four fifths of its 256 MiB as Go's limit, got\n%s", log)
+	}
 }
 
 func (h host) testBridgeDNS(t *testing.T) {
