@@ -85,7 +85,7 @@ func TestUpgradeLosesNoTaskOrRequest(t *testing.T) {
 	if now := taskProcesses(t, c); slices.ContainsFunc(processes, func(pid int) bool { return !slices.Contains(now, pid) }) {
 		t.Errorf("the tasks' processes were %v, and are %v", processes, now)
 	}
-	if got := readStatus(t, schedulers[0]).Warnings; len(got) != 1 || !strings.Contains(got[0], "restart the tasks") {
+	if got := readStatus(t, schedulers[0]).Warnings; len(got) != 1 || !strings.Contains(got[0], fmt.Sprint(len(allocs), " of the replicas")) {
 		t.Errorf("got the warnings %q, want one of the tasks that have no key", got)
 	}
 
