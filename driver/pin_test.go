@@ -2,6 +2,7 @@ package driver
 
 import (
 	"testing"
+	"time"
 
 	"github.com/nomad-caravan/caravan/driver/internal/lifecycle"
 	"github.com/nomad-caravan/caravan/internal/replica"
@@ -29,6 +30,15 @@ func (f *fixture) startAgain() error {
 	return f.tryStart(f.t.Context())
 }
 
+func (f *fixture) wantChangeRefused() {
+	f.t.Helper()
+	if err := f.startAgain(); err != nil {
+		wantText(f.t, err.Error(), filesChanged)
+	} else { // The compiler has outlasted startWindow.
+		wantText(f.t, f.wait().GetErr(), filesChanged)
+	}
+}
+
 func TestAfterACrashATaskHasItsModelOrFails(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, nil).start()
@@ -49,11 +59,16 @@ func TestNomadsRestartAfterACrashKeepsTheModelToo(t *testing.T) {
 	f.overwrite()
 	f.signal("SIGKILL")
 	f.wait()
-	if err := f.startAgain(); err != nil {
-		wantText(t, err.Error(), filesChanged)
-	} else { // The compiler has outlasted startWindow.
-		wantText(t, f.wait().GetErr(), filesChanged)
-	}
+	f.wantChangeRefused()
+}
+
+func TestARestartOfAWorkerThatFailedItsCheckKeepsTheModel(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, nil).start()
+	f.overwrite()
+	f.signal("SIGSTOP")
+	f.stop(time.Second, "")
+	f.wantChangeRefused()
 }
 
 func TestARestartThatWasAskedForLoadsTheNewModel(t *testing.T) {

@@ -103,11 +103,6 @@ func New(config Config, runtime Runtime) *Machine {
 
 // Run starts workers until the task is over, and returns why it failed, if it did.
 func (m *Machine) Run() *Failure {
-	defer func() {
-		if m.Ending() { // Nomad restarts a task by stopping it, and starting it again.
-			m.runtime.Unpin()
-		}
-	}()
 	policy := restarts{delays: m.config.Delays()}
 	if !m.runtime.Managed() {
 		policy.minHealthy = m.config.MinHealthyTime
@@ -123,6 +118,10 @@ func (m *Machine) Run() *Failure {
 		}
 		switch m.obey() {
 		case CauseStop:
+			// Nomad restarts a task by stopping it. If the worker was not well, a health check may be why.
+			if end.Failure == nil && !end.readyAt.IsZero() {
+				m.runtime.Unpin()
+			}
 			return nil
 		case CauseRestart:
 			cause = CauseRestart

@@ -28,5 +28,5 @@ func (p Pin) Next(digest string, now time.Time) (Pin, error) {
 		return Pin{Digest: digest, LoadedAt: now, Replaced: p.Digest}, nil
 	}
 	return p, fmt.Errorf("the model's files have changed since the task loaded them (from %s to %s), and a restart after a failure "+
-		"must not change the model; put the files back, or update or restart the job to serve the new ones", replica.ShortDigest(p.Digest), replica.ShortDigest(digest))
+		"must not change the model; put the files back, or serve the new ones by updating the job, or by `caravan kernel restart` of its other tasks", replica.ShortDigest(p.Digest), replica.ShortDigest(digest))
 }

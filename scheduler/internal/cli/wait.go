@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"time"
 
 	nomad "github.com/hashicorp/nomad/api"
@@ -27,10 +28,12 @@ type waiter struct {
 	// watched holds the rolls that it has seen under way. One that fails may be
 	// followed at once by Nomad's revert, which must not pass for its success.
 	watched map[string]bool
+	// updated holds the jobs that have been rolled at least once.
+	updated map[string]bool
 }
 
 func waitUntilServing(ctx context.Context, client *api.Client, name string, timeout time.Duration, progress io.Writer) error {
-	return poll(ctx, timeout, progress, waiter{client: client, name: name, watched: map[string]bool{}}.check)
+	return poll(ctx, timeout, progress, waiter{client: client, name: name, watched: map[string]bool{}, updated: map[string]bool{}}.check)
 }
 
 // poll calls check until it says that nothing is pending, or fails.
@@ -87,9 +90,19 @@ func (w waiter) check(ctx context.Context) (pending string, err error) {
 			pending = fmt.Sprintf("model %q has no ready replica", m.Name)
 		case rolling != "":
 			pending = rolling
+		case w.updateStandsBy(m):
+			return "", errors.New(printable(m.Disagreement))
 		}
 	}
 	return pending, nil
+}
+
+// updateStandsBy reports whether an update has left the name to another job, whose model is now the older.
+func (w waiter) updateStandsBy(m api.Model) bool {
+	return slices.ContainsFunc(m.Replicas, func(r api.Replica) bool {
+		serves := func(other api.Replica) bool { return other.JobID == r.JobID && other.State == api.Ready }
+		return r.State == api.Standby && w.updated[r.JobID] && !slices.ContainsFunc(m.Replicas, serves)
+	})
 }
 
 // invalid is for a template that is left to Nomad, whose rolls do not tell.
@@ -121,7 +134,7 @@ func (w waiter) checkRolls(ctx context.Context, name string) (pending string, er
 	newest := map[string]string{}
 	for _, r := range rolls {
 		if newest[r.JobID] == "" {
-			newest[r.JobID] = r.ID
+			newest[r.JobID], w.updated[r.JobID] = r.ID, r.JobVersion > 0
 		}
 		switch r.Status {
 		case nomad.DeploymentStatusSuccessful, nomad.DeploymentStatusCancelled:

@@ -49,8 +49,10 @@ func (m *Model) askRolling(jobs []string, last map[string]bool) map[string]bool 
 			is, err = m.d.config.Rolling(ctx, m.key.namespace, job)
 		}
 		if err != nil {
-			is = last[job]
-			m.d.config.Log.Debug("cannot tell whether a job is being updated", "model", m.name, "error", err)
+			var known bool
+			if is, known = last[job]; !known {
+				m.d.config.Log.Warn("cannot tell whether a job is being updated, so its new replicas stand by", "model", m.name, "job", job, "error", err)
+			}
 		}
 		rolling[job] = is
 	}

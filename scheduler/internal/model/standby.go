@@ -142,15 +142,24 @@ func (m *Model) awaitsFirstContact() bool {
 		m.chooseAgainAt(m.born.Add(firstContact))
 }
 
-// disagreement is empty unless a replica stands by.
+// disagreement is empty unless a replica stands by, or a reload has reached only some.
 func (m *Model) disagreement() string {
 	standing := m.jobsAndDigests(func(r *Replica) bool { return r.state == api.Standby })
-	if standing == "" {
-		return ""
-	}
 	serving := m.jobsAndDigests(func(r *Replica) bool { return !r.standsBy && r.digest() != "" })
-	return fmt.Sprintf("replicas of %q have loaded different models, and the oldest serves. Serving: %s. Standing by: %s. "+
-		"Stop or rename one of the jobs, or give them the same files and run `caravan kernel restart`", m.name, serving, standing)
+	switch {
+	case standing != "":
+		return fmt.Sprintf("replicas of %q have loaded different models, and the oldest serves. Serving: %s. Standing by: %s. "+
+			"Give them the same files and run `caravan kernel restart`, or if the jobs differ, stop or rename one", m.name, serving, standing)
+	case slices.ContainsFunc(m.replicas, m.awaitsReload):
+		return fmt.Sprintf("only some replicas of %q have been reloaded, so two models serve: %s. Run `caravan kernel restart` on the rest", m.name, serving)
+	}
+	return ""
+}
+
+func (m *Model) awaitsReload(old *Replica) bool {
+	return old.state == api.Ready && old.digest() != "" && slices.ContainsFunc(m.replicas, func(r *Replica) bool {
+		return r.state == api.Ready && r.digest() != "" && r.description.Replaced == old.digest()
+	})
 }
 
 func (m *Model) jobsAndDigests(among func(*Replica) bool) string {
