@@ -98,6 +98,7 @@ func floods(b *testing.B) []flood {
 		{"replies-json", 100, true, asking("fixed", askText)},
 		{"replies-gzip", 100, true, asking("fixed", askText, "Accept-Encoding", "gzip")},
 		{"replies-grpc", 100, true, []floodPost{grpcPost(b, "fixed", "x")}},
+		{"replies-varying", 100, true, asking("varying", askBinary, header...)},
 		{"replies-openai", 100, true, []floodPost{{chatPath, chatBody("x"), nil}}},
 		{"replies-generated", 100, true, []floodPost{{"/v1/completions", `{"model":"parrot","prompt":"x","max_tokens":4000,"temperature":0,"stream":true}`, nil}}},
 		{"connections", 16_000, false, toSlowModels(func(m string) floodPost { return asking(m, askBinary, header...)[0] })},

@@ -133,6 +133,8 @@ func testSlowReader(t *testing.T, declaredBytes int64) {
 
 func TestASlowReaderHoldsOnlyItsPartOfTheBudget(t *testing.T) { testSlowReader(t, slowReplyBytes) }
 
+func TestAReplyOfUnknownSizeIsChargedBeforeItIsRead(t *testing.T) { testSlowReader(t, tensor.Varies) }
+
 func TestBodiesForAllModelsShareOneBudget(t *testing.T) {
 	limitMemory(t)
 	n, run, arrived, release := startNomad(t), inflating(1), make(chan struct{}, 8), make(chan struct{})

@@ -113,7 +113,7 @@ func (m *Model) converse(ctx context.Context, l *link, r *model.Replica) error {
 	})
 
 	for {
-		message, err := conn.Receive()
+		message, err := m.receive(conn, r)
 		if err != nil {
 			return err
 		}
