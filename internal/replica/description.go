@@ -32,7 +32,7 @@ type Description struct {
 	Loaded
 }
 
-// RecordKey, in a job's meta, marks a replica that a scheduler has made from a template.
+// RecordKey is the key in a job's meta that marks a replica that a scheduler has made from a template.
 const RecordKey = "caravan_replica"
 
 // HistoryPath gives a worker's [History] as JSON, even while it loads. A worker that is
