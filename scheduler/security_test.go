@@ -1,6 +1,7 @@
 package scheduler
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"net"
@@ -18,6 +19,7 @@ import (
 	"github.com/nomad-caravan/caravan/internal/tensor"
 	"github.com/nomad-caravan/caravan/scheduler/internal/access"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/discovery"
 	"github.com/nomad-caravan/caravan/scheduler/internal/kserve/pb"
 	"github.com/nomad-caravan/caravan/scheduler/internal/parrot"
 )
@@ -255,8 +257,11 @@ func TestAnAddressThatCannotBeUsedKeepsItsPassword(t *testing.T) {
 			sources, err := c.sources()
 			wantNone(t, "the error", fmt.Sprint(err), "CANARY")
 			for _, source := range sources {
-				_, _, err := source.List(t.Context(), 0)
-				wantNone(t, "the error", err.Error(), "CANARY")
+				ctx, stop := context.WithCancel(t.Context())
+				discovery.Watch(ctx, source, func(_ []discovery.Instance, err error) {
+					wantNone(t, "the error", err.Error(), "CANARY")
+					stop()
+				})
 			}
 		}
 	}

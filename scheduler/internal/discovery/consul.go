@@ -22,8 +22,21 @@ type Consul struct {
 // Name implements [Source].
 func (Consul) Name() string { return "consul" }
 
-// List implements [Source].
-func (c Consul) List(ctx context.Context, index uint64) ([]Instance, uint64, error) {
+func (c Consul) follow(ctx context.Context, report func([]Instance)) error {
+	for index := uint64(0); ; {
+		instances, next, err := c.list(ctx, index)
+		if err != nil {
+			return err
+		}
+		report(instances)
+		index = max(next, 1)
+	}
+}
+
+// list blocks until the catalog's index is past that one, or a while has gone by.
+func (c Consul) list(ctx context.Context, index uint64) ([]Instance, uint64, error) {
+	ctx, cancel := context.WithTimeout(ctx, queryTimeout)
+	defer cancel()
 	query := consul.QueryOptions{WaitIndex: index, WaitTime: waitTime}
 	catalog, meta, err := c.Client.Catalog().Services(query.WithContext(ctx))
 	if err != nil {
@@ -54,7 +67,9 @@ func (c Consul) instances(ctx context.Context, service string) (instances []Inst
 		return nil, fmt.Errorf("read Consul's service %q: %w", service, err)
 	}
 	for _, e := range entries {
-		if !Tagged(e.ServiceTags) {
+		// A sidecar proxy inherits its service's tags.
+		isProxy := e.ServiceProxy != nil && e.ServiceProxy.DestinationServiceName != ""
+		if isProxy || !Tagged(e.ServiceTags) {
 			continue
 		}
 		i := instance(e.ServiceName, e.ServiceTags, cmp.Or(e.ServiceAddress, e.Address), e.ServicePort)

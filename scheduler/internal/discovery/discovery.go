@@ -57,38 +57,36 @@ func Tagged(tags []string) bool {
 type Source interface {
 	// Name is "nomad" or "consul".
 	Name() string
-	// List blocks until the listing's index is past that one, or a while has gone by.
-	List(ctx context.Context, index uint64) (instances []Instance, next uint64, err error)
+	// follow reports the replicas, and again after each change, until it fails or ctx ends.
+	follow(ctx context.Context, report func([]Instance)) error
 }
 
 // Watch reports each answer from a source, and each failure, until ctx ends.
 func Watch(ctx context.Context, source Source, report func([]Instance, error)) {
-	var index uint64
-	for {
-		query, cancel := context.WithTimeout(ctx, queryTimeout)
-		instances, next, err := source.List(query, index)
-		cancel()
-		if ctx.Err() != nil {
-			return
-		}
-		report(instances, err)
-
-		wait := pause
-		if index = max(next, 1); err != nil { // The servers may come back with a lower index.
-			index, wait = 0, errorPause
-		}
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(wait):
+	for ctx.Err() == nil {
+		err := source.follow(ctx, func(instances []Instance) {
+			slices.SortFunc(instances, func(a, b Instance) int { return strings.Compare(a.Addr, b.Addr) })
+			report(instances, nil)
+			sleep(ctx, pause)
+		})
+		if ctx.Err() == nil {
+			report(nil, err)
+			sleep(ctx, errorPause)
 		}
 	}
 }
 
+func sleep(ctx context.Context, d time.Duration) {
+	select {
+	case <-ctx.Done():
+	case <-time.After(d):
+	}
+}
+
 // gather joins the instances of several services.
-func gather[S any](ctx context.Context, services []S, get func(context.Context, S) ([]Instance, error)) ([]Instance, error) {
+func gather[S, I any](ctx context.Context, services []S, get func(context.Context, S) ([]I, error)) ([]I, error) {
 	var mu sync.Mutex
-	var all []Instance
+	var all []I
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(parallelQueries)
 	for _, service := range services {
@@ -103,7 +101,6 @@ func gather[S any](ctx context.Context, services []S, get func(context.Context, 
 	if err := group.Wait(); err != nil {
 		return nil, err
 	}
-	slices.SortFunc(all, func(a, b Instance) int { return strings.Compare(a.Addr, b.Addr) })
 	return all, nil
 }
 

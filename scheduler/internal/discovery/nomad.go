@@ -3,11 +3,15 @@ package discovery
 import (
 	"context"
 	"fmt"
+	"maps"
+	"slices"
 
 	nomad "github.com/hashicorp/nomad/api"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/nomad-caravan/caravan/internal/acl"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
+	"github.com/nomad-caravan/caravan/scheduler/internal/changes"
 )
 
 // Nomad lists Nomad's own services, in every namespace that its token may read.
@@ -20,47 +24,108 @@ type Nomad struct {
 // Name implements [Source].
 func (Nomad) Name() string { return "nomad" }
 
-type nomadService struct{ namespace, name string }
+func (n Nomad) follow(ctx context.Context, report func([]Instance)) error {
+	tracker := changes.Tracker{Client: n.Client, Topic: nomad.TopicService, List: func(q *nomad.QueryOptions) (*nomad.QueryMeta, error) {
+		_, meta, err := n.list(q)
+		return meta, err
+	}}
+	woken := make(chan struct{}, 1)
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error {
+		return tracker.Run(ctx, func() {
+			select {
+			case woken <- struct{}{}:
+			default:
+			}
+		})
+	})
+	group.Go(func() (err error) {
+		var known []listed
+		for {
+			select {
+			case <-ctx.Done():
+				return ctx.Err()
+			case <-woken:
+			}
+			changed, all := tracker.Take()
+			if all {
+				known, err = n.readAll(ctx, changed)
+			} else {
+				known, err = n.readChanged(ctx, changed, known)
+			}
+			if err != nil {
+				return err
+			}
+			instances := make([]Instance, len(known))
+			for i, l := range known {
+				instances[i] = l.Instance
+			}
+			report(instances)
+		}
+	})
+	return group.Wait()
+}
 
-// List implements [Source]. One blocking query serves for every model, since
-// its index moves with any registration.
-func (n Nomad) List(ctx context.Context, index uint64) ([]Instance, uint64, error) {
-	query := nomad.QueryOptions{Namespace: nomad.AllNamespacesNamespace, WaitIndex: index, WaitTime: waitTime}
-	namespaces, meta, err := n.Client.Services().List(query.WithContext(ctx))
+// listed is an instance, and the service that it is listed under.
+type listed struct {
+	Instance
+	service changes.Name
+}
+
+func (n Nomad) list(q *nomad.QueryOptions) ([]*nomad.ServiceRegistrationListStub, *nomad.QueryMeta, error) {
+	namespaces, meta, err := n.Client.Services().List(q)
+	return namespaces, meta, acl.Failed(err, "list Nomad's services", acl.In(n.Namespace, "read-job"))
+}
+
+// readAll reads every service of replicas, and among them is sure to see those that changed.
+func (n Nomad) readAll(ctx context.Context, changed map[changes.Name]changes.Change) ([]listed, error) {
+	ctx, cancel := context.WithTimeout(ctx, queryTimeout)
+	defer cancel()
+	namespaces, _, err := n.list((&nomad.QueryOptions{Namespace: nomad.AllNamespacesNamespace}).WithContext(ctx))
+	if err == nil && len(namespaces) == 0 { // Nomad leaves out what a token may not read, and says nothing.
+		_, _, err = n.list((&nomad.QueryOptions{Namespace: n.Namespace}).WithContext(ctx))
+	}
 	if err != nil {
-		return nil, 0, acl.Failed(err, "list Nomad's services", acl.In(n.Namespace, "read-job"))
+		return nil, err
 	}
-	if len(namespaces) == 0 { // Nomad leaves out what a token may not read, and says nothing.
-		return nil, meta.LastIndex, n.mayRead(ctx)
-	}
-	var services []nomadService
+	all := map[changes.Name]changes.Change{}
+	maps.Copy(all, changed)
 	for _, namespace := range namespaces {
 		for _, s := range namespace.Services {
-			if Tagged(s.Tags) {
-				services = append(services, nomadService{namespace.Namespace, s.ServiceName})
-			}
+			name := changes.Name{Namespace: namespace.Namespace, Name: s.ServiceName}
+			all[name] = changes.Change{Index: all[name].Index, Tags: slices.Concat(all[name].Tags, s.Tags)}
 		}
 	}
-	instances, err := gather(ctx, services, n.instances)
-	return instances, meta.LastIndex, err
+	return n.readChanged(ctx, all, nil)
 }
 
-func (n Nomad) mayRead(ctx context.Context) error {
-	_, _, err := n.Client.Services().List((&nomad.QueryOptions{Namespace: n.Namespace}).WithContext(ctx))
-	return acl.Failed(err, "list Nomad's services", acl.In(n.Namespace, "read-job"))
+// readChanged reads again the services that changed, if they have or had replicas.
+func (n Nomad) readChanged(ctx context.Context, changed map[changes.Name]changes.Change, known []listed) ([]listed, error) {
+	ctx, cancel := context.WithTimeout(ctx, queryTimeout)
+	defer cancel()
+	var services []changes.Name
+	for name, change := range changed {
+		if Tagged(change.Tags) || slices.ContainsFunc(known, func(l listed) bool { return l.service == name }) {
+			services = append(services, name)
+		}
+	}
+	fresh, err := gather(ctx, services, func(ctx context.Context, service changes.Name) ([]listed, error) {
+		return n.instances(service, changed[service].Query(ctx, service.Namespace))
+	})
+	kept := slices.DeleteFunc(known, func(l listed) bool { return slices.Contains(services, l.service) })
+	return append(kept, fresh...), err
 }
 
-func (n Nomad) instances(ctx context.Context, s nomadService) (instances []Instance, err error) {
-	query := nomad.QueryOptions{Namespace: s.namespace}
-	registrations, _, err := n.Client.Services().Get(s.name, query.WithContext(ctx))
+func (n Nomad) instances(service changes.Name, q *nomad.QueryOptions) (instances []listed, err error) {
+	registrations, _, err := n.Client.Services().Get(service.Name, q)
 	if err != nil {
-		return nil, fmt.Errorf("read Nomad's service %q: %w", s.name, err)
+		return nil, fmt.Errorf("read Nomad's service %q: %w", service.Name, err)
 	}
 	for _, r := range registrations {
 		if Tagged(r.Tags) {
 			i := instance(r.ServiceName, r.Tags, r.Address, r.Port)
 			i.Namespace, i.AllocID, i.JobID = r.Namespace, r.AllocID, r.JobID
-			instances = append(instances, i)
+			instances = append(instances, listed{i, service})
 		}
 	}
 	return instances, nil
