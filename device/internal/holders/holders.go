@@ -21,6 +21,10 @@ import (
 // maxInterval is the longest between scans while there is a change to wait for.
 const maxInterval = 5 * time.Second
 
+// recent is how long before a reservation a task may have appeared, and still be guessed
+// to have it. An older one that shows no process most likely hides its variables, as nginx does.
+const recent = 30 * time.Second
+
 // Options configures a Tracker.
 type Options struct {
 	Store Store
@@ -49,12 +53,21 @@ type Tracker struct {
 	// earlier are the tasks from before this process. Only their variables are
 	// believed with no reservation, or any job could have a card withheld.
 	earlier map[nomadtask.ID]bool
-	offered []Device
-	pids    []int
-	node    nomadtask.Node
-	scanned time.Time
-	pending chan scan // nil unless a scan is under way
-	failure string    // the last that was logged
+	// appeared is when a scan first found each task. It is zero for those of the first scan.
+	appeared map[nomadtask.ID]time.Time
+	// unclaimed are the reservations that no task has been seen to run with, by block.
+	unclaimed map[string]reserved
+	offered   []Device
+	pids      []int
+	node      nomadtask.Node
+	scanned   time.Time
+	pending   chan scan // nil unless a scan is under way
+	failure   string    // the last that was logged
+}
+
+type reserved struct {
+	devices []Device
+	at      time.Time
 }
 
 type scan struct {
@@ -68,7 +81,10 @@ func New(options Options) *Tracker {
 	if err != nil {
 		options.Log.Warn("cannot read which tasks hold the cards, so only those that run now are known", "error", err)
 	}
-	t := &Tracker{options: options, started: time.Now(), first: stored == nil, ledger: ledger{}, saved: stored, earlier: map[nomadtask.ID]bool{}}
+	t := &Tracker{
+		options: options, started: time.Now(), first: stored == nil, ledger: ledger{}, saved: stored,
+		earlier: map[nomadtask.ID]bool{}, unclaimed: map[string]reserved{},
+	}
 	for _, h := range stored {
 		t.ledger[h] = time.Time{}
 	}
@@ -76,13 +92,21 @@ func New(options Options) *Tracker {
 }
 
 // Reserve records that a task is about to get devices, with a variable named block.
+// Until a task runs with it, any that has just appeared and does not run may be that task.
 func (t *Tracker) Reserve(block string, devices []Device) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for _, d := range devices {
 		t.ledger[Holder{Block: block, Device: d}] = time.Now()
 	}
+	t.unclaimed[block] = reserved{devices, time.Now()}
 	t.refresh()
+	for id, task := range t.node.Tasks {
+		if !task.Running && task.Agent == os.Getppid() && time.Since(t.appeared[id]) < recent {
+			t.ledger.add(id, block, devices...)
+		}
+	}
+	t.save()
 }
 
 // Review returns the holders that Nomad does not count against what is offered,
@@ -95,6 +119,7 @@ func (t *Tracker) Review(offered []Device, pids []int) (conflicts []Holder, node
 	t.offered, t.pids = offered, pids
 	if len(offered) > 0 && (changed || t.due()) {
 		t.refresh()
+		t.save()
 	}
 	for h, missing := range t.ledger {
 		if h.conflicts(offered) && (missing.IsZero() || t.scanned.Sub(missing) < t.options.Grace) {
@@ -126,6 +151,9 @@ func (t *Tracker) refresh() {
 	if result, ok := t.awaitScan(); ok {
 		t.apply(result)
 	}
+}
+
+func (t *Tracker) save() {
 	holders := slices.SortedFunc(maps.Keys(t.ledger), compare)
 	if t.saved != nil && slices.Equal(holders, t.saved) {
 		return
@@ -169,7 +197,9 @@ func (t *Tracker) apply(result scan) {
 		return
 	}
 	tasks := result.node.Tasks
-	t.ledger.assign(tasks, os.Getppid())
+	t.noteAppearances(tasks)
+	t.claim(owners(tasks))
+	t.ledger.assign(tasks)
 	for id, task := range tasks {
 		if t.starting() {
 			t.earlier[id] = true
@@ -180,6 +210,32 @@ func (t *Tracker) apply(result scan) {
 	}
 	t.node, t.scanned = result.node, time.Now()
 	t.ledger.release(tasks, t.offered, t.scanned, t.options.Grace)
+}
+
+func (t *Tracker) noteAppearances(tasks map[nomadtask.ID]nomadtask.Task) {
+	appeared := map[nomadtask.ID]time.Time{}
+	for id := range tasks {
+		at, known := t.appeared[id]
+		if !known && !t.scanned.IsZero() {
+			at = time.Now()
+		}
+		appeared[id] = at
+	}
+	t.appeared = appeared
+}
+
+// claim finds a task that was not guessed, as when it spent long on its artifacts
+// before the reservation and on its image after it.
+func (t *Tracker) claim(running map[string]nomadtask.ID) {
+	for block, r := range t.unclaimed {
+		owner, known := running[block]
+		if known {
+			t.ledger.add(owner, block, r.devices...)
+		}
+		if known || time.Since(r.at) >= lateReturn {
+			delete(t.unclaimed, block)
+		}
+	}
 }
 
 func (t *Tracker) logOnce(message string, err error) {

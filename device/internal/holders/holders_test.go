@@ -166,6 +166,37 @@ func TestOnlyATaskThatMayHaveTheReservationHoldsTheCard(t *testing.T) {
 	})
 }
 
+func TestAnOlderTaskThatHidesItsVariablesIsNotTakenForTheHolder(t *testing.T) {
+	for _, beforePlugin := range []bool{false, true} {
+		run(t, func(f *fixture) {
+			f.restart(whole)
+			f.proc.StartLogmon(bystanderLogmon, os.Getppid(), bystander)
+			f.after(2 * recent)
+			if beforePlugin {
+				f.restart(whole)
+			}
+			f.reserve()
+			f.proc.End(holderLogmon)
+			f.restart(shared)
+			f.want(false, 2*grace, "once the task that never ran has gone")
+		})
+	}
+}
+
+func TestATaskThatIsSlowBeforeAndAfterItsReservationIsFoundOnceItRuns(t *testing.T) {
+	run(t, func(f *fixture) {
+		f.restart(whole)
+		f.after(2 * grace)
+		f.proc.StartLogmon(holderLogmon, os.Getppid(), holder)
+		f.after(10 * time.Minute)
+		f.Reserve(block, []Device{whole})
+		f.after(10 * time.Minute)
+		f.start(whole)
+		f.offered = renamed
+		f.want(true, 0, "once it runs")
+	})
+}
+
 func TestTasksThatWereReservedWithNoRecordAreFound(t *testing.T) {
 	for name, test := range map[string]struct {
 		env           map[string]string

@@ -47,26 +47,30 @@ func (h Holder) conflicts(offered []Device) bool {
 // time is zero for a task that the last scan found.
 type ledger map[Holder]time.Time
 
-// assign gives each new reservation to the task that runs with it, or until one
-// does, to every task of this agent that does not run.
-func (l ledger) assign(tasks map[nomadtask.ID]nomadtask.Task, agent int) {
+// owners returns the task that runs with each reservation, by its block.
+func owners(tasks map[nomadtask.ID]nomadtask.Task) map[string]nomadtask.ID {
 	running := map[string]nomadtask.ID{}
 	for id, task := range tasks {
 		for _, block := range task.Blocks {
 			running[block] = id
 		}
 	}
+	return running
+}
+
+func (l ledger) add(id nomadtask.ID, block string, devices ...Device) {
+	for _, d := range devices {
+		l[Holder{id, block, d}] = time.Time{}
+	}
+}
+
+// assign gives each new reservation to the task that runs with it, and takes it
+// from those that were only guessed to have it.
+func (l ledger) assign(tasks map[nomadtask.ID]nomadtask.Task) {
+	running := owners(tasks)
 	for _, h := range slices.Collect(maps.Keys(l)) {
-		owner, known := running[h.Block]
-		switch {
-		case h.isNew() && known:
-			l[Holder{owner, h.Block, h.Device}] = time.Time{}
-		case h.isNew():
-			for id, task := range tasks {
-				if !task.Running && task.Agent == agent {
-					l[Holder{id, h.Block, h.Device}] = time.Time{}
-				}
-			}
+		if owner, known := running[h.Block]; known && h.isNew() {
+			l.add(owner, h.Block, h.Device)
 		}
 	}
 	for h := range l {
