@@ -92,6 +92,21 @@ func TestInstallNeedsAKeyOrAnOptOut(t *testing.T) {
 	}
 }
 
+func TestInstallsOutputCanBeAppendedToTheFileThatItEdits(t *testing.T) {
+	t.Parallel()
+	a := newAgentFolder(t)
+	a.write(t, "caravan.hcl", "plugin \"nomad-driver-caravan\" {\n  config {\n  }\n}\n")
+	file, err := os.OpenFile(filepath.Join(a.config, "caravan.hcl"), os.O_WRONLY|os.O_APPEND, 0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer file.Close()
+	if _, err := file.WriteString(cluster.Output(t, a.install(t))); err != nil {
+		t.Fatal(err)
+	}
+	wantSaid(t, cluster.ReadFile(t, file.Name()), "scheduler_keys", cluster.DevicePlugin)
+}
+
 func TestInstallPrintsNoSecondPluginDir(t *testing.T) {
 	t.Parallel()
 	a := newAgentFolder(t)

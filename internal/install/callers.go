@@ -5,13 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strconv"
-	"syscall"
 
-	"github.com/google/renameio/v2"
+	"golang.org/x/sys/unix"
 
 	"github.com/nomad-caravan/caravan/internal/nomadconfig"
 	"github.com/nomad-caravan/caravan/internal/replica"
@@ -83,29 +81,35 @@ func isKey(listed any, key ed25519.PublicKey) bool {
 	return err == nil && key.Equal(other)
 }
 
-// stage returns the block's file with the setting, ready to take the old one's place.
-// A second block would not do, since Nomad would then drop all that the first one says.
-func (s setting) stage(driver nomadconfig.Block) (*renameio.PendingFile, error) {
+// edit is a change to a config file that is ready to be written.
+type edit struct {
+	file *os.File
+	text []byte
+}
+
+// stage opens the block's file, to add the setting. A second block would not do,
+// since Nomad would then drop all that the first one says.
+func (s setting) stage(driver nomadconfig.Block) (edit, error) {
 	text, err := s.addTo(driver)
 	if err != nil {
-		return nil, err
+		return edit{}, err
 	}
-	path, err := filepath.EvalSymlinks(driver.File)
+	file, err := os.OpenFile(driver.File, os.O_WRONLY, 0)
 	if err != nil {
-		return nil, err
+		return edit{}, err
 	}
-	info, err := os.Stat(path)
-	if err != nil {
-		return nil, err
+	// A full disk must not leave half a file. Not every file system reserves room.
+	if err := unix.Fallocate(int(file.Fd()), unix.FALLOC_FL_KEEP_SIZE, 0, int64(len(text))); errors.Is(err, unix.ENOSPC) {
+		return edit{}, errors.Join(err, file.Close())
 	}
-	pending, err := renameio.NewPendingFile(path, renameio.WithTempDir(filepath.Dir(path)), renameio.WithExistingPermissions())
-	if err != nil {
-		return nil, err
+	return edit{file, text}, nil
+}
+
+// write overwrites the file, and renames nothing over it: a shell or tee may have
+// it open already, to append what install prints.
+func (e edit) write() error {
+	if _, err := e.file.Write(e.text); err != nil {
+		return err
 	}
-	owner := info.Sys().(*syscall.Stat_t)
-	_, err = pending.Write(text)
-	if err := errors.Join(err, pending.Chown(int(owner.Uid), int(owner.Gid))); err != nil {
-		return nil, errors.Join(err, pending.Cleanup())
-	}
-	return pending, nil
+	return errors.Join(e.file.Truncate(int64(len(e.text))), e.file.Sync())
 }

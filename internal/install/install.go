@@ -110,11 +110,11 @@ func (i *installer) writeAndEdit(dir string, driver nomadconfig.Block, admit set
 	if err != nil {
 		return fmt.Errorf("nothing was installed: edit %s: %w\nAdd this to the driver's config there, and run this again:\n\n  %s", driver.File, err, admit.line)
 	}
-	defer edited.Cleanup() //nolint:errcheck // After a failure, that failure is the one to report.
+	defer edited.file.Close()
 	if err := i.write(dir); err != nil {
 		return err
 	}
-	return edited.CloseAtomicallyReplace()
+	return edited.write()
 }
 
 func (i *installer) write(dir string) error {
