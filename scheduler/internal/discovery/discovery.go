@@ -46,6 +46,9 @@ type Instance struct {
 	// Joined marks an OpenAI server under another driver, and Slots is its tag's value.
 	Joined bool
 	Slots  string
+	// ForeignAddr marks such a server in Consul whose address is not one that Nomad gave
+	// its allocation. The job may have set it, but so may anyone who can write to Consul.
+	ForeignAddr bool
 }
 
 // Tagged reports whether a service with those tags is a replica.

@@ -3,7 +3,13 @@ package discovery
 import (
 	"context"
 	"fmt"
+	"net"
 	"net/http"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
 
 	nomad "github.com/hashicorp/nomad/api"
 
@@ -15,33 +21,84 @@ import (
 type Owners struct {
 	Client *nomad.Client
 	// known is by allocation, and keeps those that were last listed.
-	known map[string]Instance
+	known map[string]owner
+}
+
+// owner is what Nomad has said of an allocation.
+type owner struct {
+	namespace, jobID string
+	// addrs are those that Nomad gave it. It has none once it has ended, since its ports go to others.
+	addrs []string
+	// ip is that of its own network, if other nodes can reach that.
+	ip    string
+	asked time.Time
+}
+
+func ownerOf(alloc *nomad.Allocation) owner {
+	o := owner{namespace: alloc.Namespace, jobID: alloc.JobID, asked: time.Now()}
+	if alloc.ClientTerminalStatus() || alloc.AllocatedResources == nil {
+		return o
+	}
+	shared := alloc.AllocatedResources.Shared
+	for _, port := range shared.Ports {
+		o.addrs = append(o.addrs, net.JoinHostPort(port.HostIP, strconv.Itoa(port.Value)))
+	}
+	// Every node's bridge gives out the same addresses.
+	isCNI := func(n *nomad.NetworkResource) bool { return strings.HasPrefix(n.Mode, "cni/") }
+	if alloc.NetworkStatus != nil && slices.ContainsFunc(shared.Networks, isCNI) {
+		o.ip = alloc.NetworkStatus.Address
+	}
+	return o
+}
+
+func (o owner) has(addr string) bool {
+	return slices.Contains(o.addrs, addr) || o.ip != "" && strings.HasPrefix(addr, net.JoinHostPort(o.ip, ""))
 }
 
 // confirm gives each instance of an allocation its namespace and job. It leaves out
 // one that Nomad has forgotten, or that is in a namespace which the token cannot read.
 func (o *Owners) confirm(ctx context.Context, listed []Instance) ([]Instance, error) {
+	var mu sync.Mutex
+	known := map[string]owner{}
 	confirmed, err := gather(ctx, listed, func(ctx context.Context, i Instance) ([]Instance, error) {
-		if owner, known := o.known[i.AllocID]; known || i.AllocID == "" {
-			i.Namespace, i.JobID = owner.Namespace, owner.JobID
+		if i.AllocID == "" {
 			return []Instance{i}, nil
 		}
-		alloc, _, err := o.Client.Allocations().Info(i.AllocID, new(nomad.QueryOptions).WithContext(ctx))
+		owner, err := o.find(ctx, i)
 		if acl.HasStatus(err, http.StatusNotFound) {
 			return nil, nil
 		}
 		if err != nil {
 			return nil, acl.Failed(err, fmt.Sprintf("ask Nomad whose Consul's service for %q is", i.Model), "read-job")
 		}
-		i.Namespace, i.JobID = alloc.Namespace, alloc.JobID
+		mu.Lock()
+		defer mu.Unlock()
+		if owner.asked.After(known[i.AllocID].asked) {
+			known[i.AllocID] = owner
+		}
+		i.Namespace, i.JobID, i.ForeignAddr = owner.namespace, owner.jobID, i.Joined && !owner.has(i.Addr)
 		return []Instance{i}, nil
 	})
 	if err != nil {
 		return nil, err
 	}
-	o.known = map[string]Instance{}
-	for _, i := range confirmed {
-		o.known[i.AllocID] = i
-	}
+	o.known = known
 	return confirmed, nil
+}
+
+// find asks again now and then about a server that joined by tags, since its addresses
+// can change. While Nomad is away, its last answer stands.
+func (o *Owners) find(ctx context.Context, i Instance) (owner, error) {
+	last, known := o.known[i.AllocID]
+	if known && (!i.Joined || time.Since(last.asked) < waitTime) {
+		return last, nil
+	}
+	alloc, _, err := o.Client.Allocations().Info(i.AllocID, new(nomad.QueryOptions).WithContext(ctx))
+	switch {
+	case err == nil:
+		return ownerOf(alloc), nil
+	case known && !acl.HasStatus(err, http.StatusNotFound):
+		return last, nil
+	}
+	return owner{}, err
 }

@@ -145,7 +145,7 @@ func (d *Dispatcher) relistLocked() {
 }
 
 func endpointOf(i discovery.Instance) model.Endpoint {
-	return model.Endpoint{Addr: i.Addr, AllocID: i.AllocID, JobID: i.JobID, Joined: i.Joined, Slots: i.Slots}
+	return model.Endpoint{Addr: i.Addr, AllocID: i.AllocID, JobID: i.JobID, Joined: i.Joined, Slots: i.Slots, ForeignAddr: i.ForeignAddr}
 }
 
 func (d *Dispatcher) endpointsLocked(instances []discovery.Instance) map[key][]model.Endpoint {

@@ -76,7 +76,7 @@ func (l *link) check(ctx context.Context) error {
 	case err != nil || status >= http.StatusOK && status < http.StatusMultipleChoices:
 		return err
 	case status == http.StatusUnauthorized || status == http.StatusForbidden:
-		return fmt.Errorf("GET %s: %d %s; put the server's key in the scheduler's server_keys_file, with outside_nomad = true if it is no job of Nomad's",
+		return fmt.Errorf("GET %s: %d %s; put the server's key in the scheduler's server_keys_file",
 			replica.ModelsPath, status, http.StatusText(status))
 	}
 	return fmt.Errorf("GET %s: %d %s", replica.ModelsPath, status, http.StatusText(status))
@@ -98,12 +98,16 @@ func (l *link) get(ctx context.Context, path string) (status int, page []byte, e
 	return resp.StatusCode, page, err
 }
 
+var errNotVouched = errors.New("its model has a server key, and Nomad does not know this address as that of a running allocation; " +
+	"use the service's default address, or set outside_nomad = true in the server_keys_file")
+
 // keyedTransport gives a server that joined by tags the key that is held for its model.
+// One that may not have the key gets no calls either.
 type keyedTransport struct {
 	base  http.RoundTripper
 	keys  *atomic.Pointer[access.ServerKeys]
 	model access.ModelName
-	// inNomad says that Nomad has told the server's namespace. Consul alone cannot.
+	// inNomad says that Nomad vouches for the server's namespace and address. Consul alone cannot.
 	inNomad bool
 }
 
@@ -111,13 +115,20 @@ func (m *Model) withServerKey(base http.RoundTripper, r *model.Replica) http.Rou
 	if !r.Joined || m.d.config.ServerKeys == nil {
 		return base
 	}
-	return keyedTransport{base, m.d.config.ServerKeys, access.ModelName{Namespace: m.key.namespace, Name: m.key.name}, r.JobID != ""}
+	return keyedTransport{base, m.d.config.ServerKeys, access.ModelName{Namespace: m.key.namespace, Name: m.key.name}, r.JobID != "" && !r.ForeignAddr}
 }
 
 func (t keyedTransport) RoundTrip(req *http.Request) (*http.Response, error) {
-	if key, held := (*t.keys.Load())[t.model]; held && (t.inNomad || key.OutsideNomad) {
+	key, held := (*t.keys.Load())[t.model]
+	switch {
+	case held && (t.inNomad || key.OutsideNomad):
 		req = req.Clone(req.Context())
 		req.Header.Set("Authorization", "Bearer "+key.Secret)
+	case held:
+		if req.Body != nil {
+			req.Body.Close()
+		}
+		return nil, errNotVouched
 	}
 	return t.base.RoundTrip(req)
 }

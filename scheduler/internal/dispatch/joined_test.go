@@ -6,6 +6,8 @@ import (
 	"testing"
 
 	"github.com/nomad-caravan/caravan/scheduler/internal/access"
+	"github.com/nomad-caravan/caravan/scheduler/internal/discovery"
+	"github.com/nomad-caravan/caravan/scheduler/internal/model"
 )
 
 type authorizationSeen struct{ value string }
@@ -15,17 +17,33 @@ func (a *authorizationSeen) RoundTrip(r *http.Request) (*http.Response, error) {
 	return &http.Response{Body: http.NoBody}, nil
 }
 
-func TestAServerThatNomadDoesNotKnowGetsAKeyOnlyByLeave(t *testing.T) {
-	for outsideNomad, want := range map[bool]string{false: "", true: "Bearer k"} {
-		name := access.ModelName{Namespace: "default", Name: "m"}
-		var keys atomic.Pointer[access.ServerKeys]
-		keys.Store(&access.ServerKeys{name: {Secret: "k", OutsideNomad: outsideNomad}})
-		seen, req := new(authorizationSeen), &http.Request{Header: http.Header{}}
-		resp, _ := keyedTransport{base: seen, keys: &keys, model: name}.RoundTrip(req)
-		resp.Body.Close()
+func TestAServerThatNomadDoesNotVouchForIsCalledOnlyByLeave(t *testing.T) {
+	const noCall = "no call"
+	name := access.ModelName{Namespace: "default", Name: "m"}
+	own, foreign, outside := discovery.Instance{JobID: "j"}, discovery.Instance{JobID: "j", ForeignAddr: true}, discovery.Instance{}
+	for _, test := range []struct {
+		listed discovery.Instance
+		keys   access.ServerKeys
+		want   string
+	}{
+		{own, access.ServerKeys{name: {Secret: "k"}}, "Bearer k"},
+		{foreign, access.ServerKeys{name: {Secret: "k"}}, noCall},
+		{outside, access.ServerKeys{name: {Secret: "k"}}, noCall},
+		{foreign, access.ServerKeys{name: {Secret: "k", OutsideNomad: true}}, "Bearer k"},
+		{outside, access.ServerKeys{name: {Secret: "k", OutsideNomad: true}}, "Bearer k"},
+		{foreign, nil, ""},
+	} {
+		m := &Model{d: &Dispatcher{}, key: key{name.Namespace, name.Name}}
+		m.d.config.ServerKeys = new(atomic.Pointer[access.ServerKeys])
+		m.d.config.ServerKeys.Store(&test.keys)
+		test.listed.Joined = true
+		seen, req := &authorizationSeen{noCall}, &http.Request{Header: http.Header{}}
+		if resp, err := m.withServerKey(seen, &model.Replica{Endpoint: endpointOf(test.listed)}).RoundTrip(req); err == nil {
+			resp.Body.Close()
+		}
 		// A retry sends the same header to another replica.
-		if seen.value != want || len(req.Header) > 0 {
-			t.Errorf("with outside_nomad = %t, it sent %q and left %v", outsideNomad, seen.value, req.Header)
+		if seen.value != test.want || len(req.Header) > 0 {
+			t.Errorf("%+v: it sent %q and left %v", test, seen.value, req.Header)
 		}
 	}
 }

@@ -30,6 +30,8 @@ type Endpoint struct {
 	// Joined marks an OpenAI server that joined by tags, and Slots is its tag's value.
 	Joined bool
 	Slots  string
+	// ForeignAddr marks such a server whose address is not one that Nomad gave its allocation.
+	ForeignAddr bool
 }
 
 // Replica is one endpoint, through all of its connections.
