@@ -3,6 +3,7 @@ package driver
 import (
 	"context"
 	"errors"
+	"os"
 	"time"
 
 	"github.com/nomad-caravan/caravan/driver/internal/buildcache"
@@ -40,10 +41,49 @@ func isRunning(dir string) bool {
 	return !record.Ended && !errors.Is(err, supervisor.ErrLost)
 }
 
-func (p *plugin) makeCache(task *pb.TaskConfig, spec supervisor.Spec) error {
-	user := spec.Sandbox.User
-	if !user.Dynamic {
-		return p.cache(task).Make(cacheOwner(task, user))
+// lockCaches keeps two allocations of one task from choosing the same cache. Other
+// tasks do not wait, since a task decides how long its cache takes to hand over.
+func (p *plugin) lockCaches(task *pb.TaskConfig) (unlock func()) {
+	owner, done := cacheOwner(task, sandbox.User{}), make(chan struct{})
+	for {
+		other, taken := p.launching.LoadOrStore(owner, done)
+		if !taken {
+			return func() {
+				p.launching.Delete(owner)
+				close(done)
+			}
+		}
+		<-other.(chan struct{})
 	}
-	return p.cache(task).Lease(spec.Sandbox.HostPath(spec.Worker.CacheDir), string(spec.Dir), user.UID, user.GID)
+}
+
+// openCache makes the task's cache. Nothing is evicted from it while the file is open.
+func (p *plugin) openCache(task *pb.TaskConfig, spec supervisor.Spec) (*os.File, error) {
+	user, path := spec.Sandbox.User, spec.Sandbox.HostPath(spec.Worker.CacheDir)
+	var err error
+	if user.Dynamic {
+		err = p.cache(task).Lease(path, string(spec.Dir), user.UID, user.GID)
+	} else {
+		err = p.cache(task).Make(cacheOwner(task, user))
+	}
+	if err != nil {
+		return nil, err
+	}
+	return buildcache.Use(path)
+}
+
+// trimCache walks every task's cache, so no start waits for it. It does nothing if a trim is under way.
+func (p *plugin) trimCache(cache buildcache.Cache) {
+	if !p.trimming.TryLock() {
+		return
+	}
+	go func() {
+		defer p.trimming.Unlock()
+		err := cache.Trim(func(path string, bytes int64) {
+			p.log.Info("evicted from the build cache, which is over build_cache_mb", "path", path, "bytes", bytes)
+		})
+		if err != nil {
+			p.log.Warn("could not trim the build cache", "error", err)
+		}
+	}()
 }

@@ -20,7 +20,7 @@ type config struct {
 	AllowAnonymous  bool     `config:"allow_anonymous"`
 	AllowRoot       bool     `config:"allow_root"`
 	AllowNoLandlock bool     `config:"allow_no_landlock"`
-	BuildCacheMB    uint32   `config:"build_cache_mb" default:"1024"`
+	BuildCacheMB    uint32   `config:"build_cache_mb" default:"10240"`
 
 	Compiler    string `config:"compiler"`
 	NVRTC       string `config:"nvrtc_library"`

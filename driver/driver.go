@@ -40,8 +40,11 @@ type plugin struct {
 	// coreMHz is the speed that Nomad counts a core at, or 0 if it has not said.
 	coreMHz float64
 
-	// launching is held from the choice of a task's cache until its supervisor runs.
-	launching sync.Mutex
+	// launching has a channel for each [buildcache.Owner] with a task between the choice
+	// of its cache and the start of its supervisor. The channel is closed after that.
+	launching sync.Map
+	// trimming is held while the build cache is trimmed.
+	trimming sync.Mutex
 
 	mu    sync.Mutex
 	tasks map[string]*task

@@ -6,6 +6,7 @@ import (
 
 	"github.com/nomad-caravan/caravan/driver/internal/lifecycle"
 	"github.com/nomad-caravan/caravan/driver/internal/share"
+	"github.com/nomad-caravan/caravan/driver/internal/supervisor"
 	"github.com/nomad-caravan/caravan/internal/nomadtask"
 	"github.com/nomad-caravan/caravan/internal/reservation"
 )
@@ -14,7 +15,7 @@ import (
 const overrunTimeout = 5 * time.Second
 
 // holdToShare watches a task's GPU memory, if it has a share, until done is called.
-func (p *plugin) holdToShare(t *task, supervisorPID int) (done func()) {
+func (p *plugin) holdToShare(t *task, record supervisor.Record) (done func()) {
 	gpus, err := reservation.FromEnv(t.config.GetDeviceEnv())
 	if err != nil || gpus.ShareGiB == 0 || len(gpus.UUIDs) != 1 {
 		return func() {}
@@ -23,8 +24,9 @@ func (p *plugin) holdToShare(t *task, supervisorPID int) (done func()) {
 		ID:         nomadtask.ID{Alloc: t.config.GetAllocId(), Name: t.config.GetName()},
 		Card:       gpus.UUIDs[0],
 		Bytes:      gpus.ShareBytes(),
-		Supervisor: supervisorPID,
+		Supervisor: record.PID,
 		Cgroup:     t.Cgroup.Unified,
+		ReportOnly: !record.FitsShare,
 		Report:     func(message string) { p.report(t, message) },
 		Stop:       func(reason string) { go p.stopForOverrun(t, reason) },
 	})

@@ -75,8 +75,8 @@ func (p *plugin) ensureSupervisor(ctx context.Context, config *pb.TaskConfig, h 
 		return refuse(h, record.Failure)
 	}
 
-	p.launching.Lock()
-	defer p.launching.Unlock()
+	unlock := p.lockCaches(config)
+	defer unlock()
 	spec, err := p.spec(config, h)
 	if err != nil {
 		return status.Error(codes.InvalidArgument, err.Error())
@@ -89,6 +89,9 @@ func (p *plugin) ensureSupervisor(ctx context.Context, config *pb.TaskConfig, h 
 
 // launch makes the files that a spec counts on, and starts its supervisor.
 func (p *plugin) launch(config *pb.TaskConfig, spec supervisor.Spec) error {
+	if err := inheritDisk(config, spec.Sandbox.User); err != nil {
+		return fmt.Errorf("ephemeral_disk: give the last allocation's files to %s: %w", spec.Sandbox.User.Name, err)
+	}
 	if err := keepUser(config, spec.Sandbox.User); err != nil {
 		return fmt.Errorf("keep the task's user: %w", err)
 	}
@@ -100,13 +103,13 @@ func (p *plugin) launch(config *pb.TaskConfig, spec supervisor.Spec) error {
 			return err
 		}
 	}
-	if err := p.makeCache(config, spec); err != nil {
+	cache, err := p.openCache(config, spec)
+	if err != nil {
 		return fmt.Errorf("make the build cache: %w", err)
 	}
-	if err := p.cache(config).Trim(); err != nil {
-		p.log.Warn("could not trim the build cache", "error", err)
-	}
-	return supervisor.Start(spec)
+	defer cache.Close()
+	p.trimCache(p.cache(config))
+	return supervisor.Start(spec, cache)
 }
 
 // writeReadable writes a file that every user can read, whatever the umask.

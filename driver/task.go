@@ -67,7 +67,7 @@ func (p *plugin) follow(t *task) {
 		var unwatch func()
 		last, err := t.Dir.Watch(context.Background(), func(r supervisor.Record) {
 			if unwatch == nil && !r.Ended {
-				unwatch = p.holdToShare(t, r.PID)
+				unwatch = p.holdToShare(t, r)
 			}
 			if told = p.announce(t, r.Events, told); r.Status.Starts > 0 {
 				ready()

@@ -27,7 +27,7 @@ func (p *plugin) user(task *pb.TaskConfig) (sandbox.User, error) {
 	if info, err := os.Stat(sandbox.Self); err == nil && user.UID != os.Geteuid() && info.Mode()&0o001 == 0 {
 		return user, fmt.Errorf("user: %s cannot run the plugin's file, whose mode is %#o; make it 0755", user.Name, info.Mode().Perm())
 	}
-	return user, nil
+	return user, checkDisk(task, user)
 }
 
 // firstUser names the user that owns the files of a task whose job names none. Nomad
@@ -37,10 +37,16 @@ func firstUser(task *pb.TaskConfig) string {
 	if name, err := os.ReadFile(userFile(task)); err == nil {
 		return string(name)
 	}
-	if _, err := os.Stat(string(supervisorDir(task))); err == nil {
+	if hasStarted(task) {
 		return ""
 	}
 	return task.GetUser()
+}
+
+// hasStarted reports whether the task has been started before in this allocation.
+func hasStarted(task *pb.TaskConfig) bool {
+	_, err := os.Stat(string(supervisorDir(task)))
+	return err == nil
 }
 
 // keepUser must come before the supervisor's folder is made, for the sake of [firstUser].
@@ -56,22 +62,37 @@ func userFile(task *pb.TaskConfig) string {
 	return filepath.Join(task.GetAllocDir(), ".caravan.user-v1-"+task.GetName())
 }
 
-// needsNobody reports whether a volume was set up for nobody, and gives other users less than it is mounted for.
-func needsNobody(volume sandbox.Grant) bool {
-	nobody, userErr := sandbox.LookupUser("nobody")
-	info, statErr := os.Stat(volume.Source)
-	if userErr != nil || statErr != nil {
-		return false
+// nobodys returns those of a folder and its entries that were set up for nobody,
+// and give other users less than some access.
+func nobodys(folder string, access sandbox.Access) []string {
+	nobody, err := sandbox.LookupUser("nobody")
+	if err != nil {
+		return nil
 	}
 	wanted := fs.FileMode(0o4)
-	if volume.Access == sandbox.Write {
+	if access == sandbox.Write {
 		wanted = 0o6
 	}
+	var paths []string
+	if info, err := os.Stat(folder); err == nil && onlyFor(nobody, info, wanted) {
+		paths = append(paths, folder)
+	}
+	entries, _ := os.ReadDir(folder) // A volume may be a file.
+	for _, entry := range entries {
+		if info, err := entry.Info(); err == nil && onlyFor(nobody, info, wanted) {
+			paths = append(paths, filepath.Join(folder, entry.Name()))
+		}
+	}
+	return paths
+}
+
+// onlyFor reports whether a file gives a user one of some permissions that it denies to others.
+func onlyFor(user sandbox.User, info fs.FileInfo, wanted fs.FileMode) bool {
 	var had fs.FileMode
 	switch owner := info.Sys().(*syscall.Stat_t); {
-	case int(owner.Uid) == nobody.UID:
+	case int(owner.Uid) == user.UID:
 		had = info.Mode() >> 6
-	case int(owner.Gid) == nobody.GID:
+	case int(owner.Gid) == user.GID:
 		had = info.Mode() >> 3
 	}
 	return wanted&had&^info.Mode() != 0

@@ -141,9 +141,9 @@ func (v *view) addVolumes(mounts []*pb.Mount) error {
 		if slices.Contains([]string{"/", rootTask, rootAlloc}, volume.Path) {
 			return fmt.Errorf("volume_mount.destination: %q would hide the task's own folders", m.GetTaskPath())
 		}
-		if v.User.Dynamic && needsNobody(volume) {
+		if closed := nobodys(volume.Source, volume.Access); v.User.Dynamic && len(closed) > 0 {
 			return fmt.Errorf(`volume_mount: %s belongs to nobody, and tasks now have users of their own; `+
-				`set user = "nobody" in the task, or open the volume to other users`, m.GetHostPath())
+				`set user = "nobody" in the task, or open it to other users`, closed[0])
 		}
 		volumes, v.folders = append(volumes, volume), append(v.folders, volume.Path)
 	}

@@ -12,6 +12,8 @@ import (
 	"path/filepath"
 	"slices"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // Cache is a folder with one folder for each owner.
@@ -44,16 +46,31 @@ func (c Cache) Make(o Owner) error {
 	return os.Chown(c.Path(o), o.UID, o.GID)
 }
 
+// Use keeps [Cache.Trim] out of a folder, until the file is closed in every process that has it.
+func Use(folder string) (*os.File, error) { return lock(folder, unix.LOCK_SH) }
+
+func lock(folder string, how int) (*os.File, error) {
+	f, err := os.Open(folder)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Flock(int(f.Fd()), how); err != nil {
+		return nil, errors.Join(&fs.PathError{Op: "lock", Path: folder, Err: err}, f.Close())
+	}
+	return f, nil
+}
+
 type build struct {
 	path    string
 	bytes   int64
 	written time.Time
 }
 
-// Trim removes the oldest builds until the rest fit. An owner's folder stays,
-// since a running task may have it mounted. Tasks can plant links in theirs,
-// which are removed and never followed.
-func (c Cache) Trim() error {
+// Trim removes the oldest builds until the rest fit, or all that are left are in
+// folders in use. It reports each that it removes. An owner's folder stays, since a
+// running task may have it mounted. Tasks can plant links in theirs, which are
+// removed and never followed.
+func (c Cache) Trim(evicted func(path string, bytes int64)) error {
 	owners, err := os.ReadDir(c.Dir)
 	if err != nil {
 		return err
@@ -72,10 +89,25 @@ func (c Cache) Trim() error {
 		if total <= c.MaxBytes {
 			break
 		}
-		total -= b.bytes
-		err = errors.Join(err, os.RemoveAll(b.path))
+		switch evictErr := b.evict(); {
+		case evictErr == nil:
+			total -= b.bytes
+			evicted(b.path, b.bytes)
+		case !errors.Is(evictErr, unix.EWOULDBLOCK):
+			err = errors.Join(err, evictErr)
+		}
 	}
 	return err
+}
+
+// evict fails with EWOULDBLOCK if the build's folder is in use.
+func (b build) evict() error {
+	folder, err := lock(filepath.Dir(b.path), unix.LOCK_EX|unix.LOCK_NB)
+	if err != nil {
+		return err
+	}
+	defer folder.Close()
+	return os.RemoveAll(b.path)
 }
 
 // measure leaves out what vanishes as it looks.

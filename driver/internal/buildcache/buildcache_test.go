@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 	"testing"
 	"time"
 )
@@ -31,7 +32,7 @@ func TestTrimRemovesTheOldestAndFollowsNoLink(t *testing.T) {
 		written := time.Now().Add(time.Duration(i) * time.Hour)
 		err = errors.Join(err, os.WriteFile(f.path, make([]byte, 10_000), 0o600), os.Chtimes(f.path, written, written))
 	}
-	if err := errors.Join(err, cache.Trim()); err != nil {
+	if err := errors.Join(err, cache.Trim(func(string, int64) {})); err != nil {
 		t.Fatal(err)
 	}
 	for _, f := range files {
@@ -39,4 +40,23 @@ func TestTrimRemovesTheOldestAndFollowsNoLink(t *testing.T) {
 			t.Errorf("%s: got %v, want kept to be %v", f.path, err, f.kept)
 		}
 	}
+}
+
+func TestTrimLeavesAFolderInUseAndReportsWhatItRemoves(t *testing.T) {
+	cache := Cache{Dir: t.TempDir()}
+	used, idle := cache.Path(Owner{Job: "used"}), cache.Path(Owner{Job: "idle"})
+	must(t, os.Mkdir(used, 0o700), os.Mkdir(idle, 0o700), os.WriteFile(used+"/build", []byte("code"), 0o600), os.WriteFile(idle+"/build", []byte("code"), 0o600))
+	wantEvicted := func(want string) {
+		t.Helper()
+		var got []string
+		must(t, cache.Trim(func(path string, _ int64) { got = append(got, path) }))
+		if !slices.Equal(got, []string{want}) {
+			t.Errorf("got %q evicted, want %s", got, want)
+		}
+	}
+	use, err := Use(used)
+	must(t, err)
+	wantEvicted(idle + "/build")
+	must(t, use.Close())
+	wantEvicted(used + "/build")
 }

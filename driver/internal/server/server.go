@@ -66,6 +66,7 @@ func (c *Config) Start(ctx context.Context, host engine.Host, m *meter.Meter, ha
 		s.loaded.Backend, s.loaded.Device = "cuda", &replica.Device{UUID: gpus.UUIDs[0], ShareGiB: gpus.ShareGiB}
 	}
 	if err := s.launch(expand(c.Command, variables), variables); err != nil {
+		cache.close()
 		return nil, fmt.Errorf("server.command: %w", err)
 	}
 	if err := s.awaitReady(ctx, c.ReadyPath); err != nil {
@@ -73,8 +74,10 @@ func (c *Config) Start(ctx context.Context, host engine.Host, m *meter.Meter, ha
 			cache.discard()
 			err = explainRenames(err)
 		}
+		cache.close()
 		return nil, err
 	}
+	context.AfterFunc(s.exited, cache.close)
 	s.yieldToJobsKey(ctx)
 	go s.watchCounters(s.exited, hangTimeout/readingsPerTimeout)
 	return s, nil

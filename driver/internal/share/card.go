@@ -16,6 +16,14 @@ import (
 // other events, of which Nomad keeps ten.
 const reportGap = time.Minute
 
+// stopPatience is how long a task that was stopped is waited for. One that is stuck
+// in NVIDIA's driver may never end.
+const stopPatience = time.Minute
+
+// Overruns that cause less than this part of a card's shortfall stop no task, since
+// the card would be nearly as short without them.
+const leastPart = 0.1
+
 const advice = `raise the count of its device "nvidia/vram", or have it take less`
 
 // watched is a task, and what its card's goroutine knows of it.
@@ -25,7 +33,8 @@ type watched struct {
 	// reported is when it was last said to be over, and ongoing that it has been since.
 	reported time.Time
 	ongoing  bool
-	stopped  bool
+	// stopped is when it was told to end, or zero.
+	stopped time.Time
 }
 
 func (t *watched) excess() int64 { return t.used - t.Bytes }
@@ -40,7 +49,11 @@ func (t *watched) report(now time.Time) {
 		t.ongoing = false
 	case !t.ongoing && now.Sub(t.reported) >= reportGap:
 		t.reported, t.ongoing = now, true
-		t.Report("The task " + t.overrun() + ", and will be stopped if the card runs short: " + advice)
+		outlook := ", and will be stopped if that leaves the card short: " + advice
+		if t.ReportOnly {
+			outlook = ". An earlier release started it, and left no room in the share for CUDA's context: restart the task to fix that"
+		}
+		t.Report("The task " + t.overrun() + outlook)
 	}
 }
 
@@ -60,7 +73,7 @@ func find(path, uuid string) (nvml.Device, error) {
 
 // limit does nothing where the host has no such limits.
 func limit(library string, t Task) error {
-	if t.Cgroup == "" {
+	if t.Cgroup == "" || t.ReportOnly {
 		return nil
 	}
 	device, err := find(library, t.Card)
@@ -76,7 +89,7 @@ func limit(library string, t Task) error {
 	return err
 }
 
-// check stops at most one task, and no other until that has gone.
+// check stops at most one task, and no other until that has gone or is overdue.
 func (c *card) check(tasks []*watched, now time.Time) error {
 	free, bytes, err := c.read()
 	if err != nil {
@@ -86,16 +99,26 @@ func (c *card) check(tasks []*watched, now time.Time) error {
 	for _, t := range tasks {
 		t.report(now)
 	}
-	worst := slices.MaxFunc(tasks, func(a, b *watched) int { return cmp.Compare(a.excess(), b.excess()) })
-	if worst.excess() <= 0 || slices.ContainsFunc(tasks, func(t *watched) bool { return t.stopped }) {
+	over := slices.DeleteFunc(slices.Clone(tasks), func(t *watched) bool { return t.excess() <= 0 || t.ReportOnly || !t.stopped.IsZero() })
+	if len(over) == 0 || slices.ContainsFunc(tasks, func(t *watched) bool { return now.Sub(t.stopped) < stopPatience }) {
 		return nil
 	}
-	unused, err := c.unused(tasks, bytes)
-	if free < unused {
-		worst.stopped = true
-		worst.Stop(fmt.Sprintf("the task %s, and the card has %d MiB free where other tasks have %d MiB left of their shares: %s",
-			worst.overrun(), free/nvml.MiB, unused/nvml.MiB, advice))
+	var overruns int64
+	for _, t := range over {
+		overruns += t.excess()
 	}
+	unused, beyond, err := c.tally(tasks, bytes)
+	if shortfall := unused - free; shortfall <= 0 || float64(overruns) < leastPart*float64(shortfall) {
+		return err
+	}
+	worst := slices.MaxFunc(over, func(a, b *watched) int { return cmp.Compare(a.excess(), b.excess()) })
+	reason := fmt.Sprintf("the task %s, and the card has %d MiB free where other tasks have %d MiB left of their shares",
+		worst.overrun(), free/nvml.MiB, unused/nvml.MiB)
+	if others := (beyond - worst.excess()) / nvml.MiB; others > 0 {
+		reason += fmt.Sprintf(" (other processes hold %d MiB outside any share)", others)
+	}
+	worst.stopped = now
+	worst.Stop(reason + ": " + advice)
 	return err
 }
 
@@ -133,16 +156,23 @@ func (c *card) count(tasks []*watched, bytes map[int]int64) {
 	}
 }
 
-// unused is what the card's tasks may still allocate within their shares. After
-// an error it leaves out the tasks of other drivers.
-func (c *card) unused(tasks []*watched, bytes map[int]int64) (total int64, err error) {
+// tally returns what the card's tasks may still allocate within their shares, and what
+// its processes hold beyond any share. After an error it knows no task of another driver.
+func (c *card) tally(tasks []*watched, bytes map[int]int64) (unused, beyond int64, err error) {
+	for _, held := range bytes {
+		beyond += held
+	}
+	add := func(share, used int64) {
+		unused += max(0, share-used)
+		beyond -= min(share, used)
+	}
 	node, err := nomadtask.Scan(c.proc, slices.Collect(maps.Keys(bytes)))
 	for _, t := range tasks {
-		total += max(0, -t.excess())
+		add(t.Bytes, t.used)
 		delete(node.Tasks, t.ID)
 	}
 	for _, other := range node.Usage(c.uuid, bytes) {
-		total += max(0, -other.Excess())
+		add(other.Share, other.Used)
 	}
-	return total, err
+	return unused, beyond, err
 }

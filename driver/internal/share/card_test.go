@@ -145,3 +145,38 @@ func TestTheDriversLimitIsSetWhereThereIsOne(t *testing.T) {
 		}
 	}
 }
+
+func TestATaskOfAnEarlierReleaseIsOnlyReported(t *testing.T) {
+	f := newFixture(t)
+	old := f.add("old", 10, 100)
+	old.ReportOnly, old.Cgroup = true, "/sys/fs/cgroup/nomad.slice/share.slice/task.scope"
+	f.add("starved", 69, 200)
+	f.want(gibByPID{101: 12}, "old: The task uses 12288 MiB of GPU memory, over its share of 10240 MiB. An earlier release")
+
+	f.library.UpdateCard(old.Card, func(c *nvmltest.Card) { c.MemoryLimits = true })
+	if err := limit(f.library.Path, old.Task); err != nil || f.library.Limited(old.Card, old.Cgroup, old.Bytes) {
+		t.Errorf("got a limit, or %v", err)
+	}
+}
+
+func TestATaskIsNotStoppedForAShortfallThatOthersCause(t *testing.T) {
+	f := newFixture(t)
+	f.add("slight", 2, 100)
+	f.add("starved", 40, 200)
+	f.proc.Start(900, 1)
+	f.want(gibByPID{101: 3, 201: 1, 900: 60}, "slight: ")
+	f.want(gibByPID{101: 12, 201: 1, 900: 60}, "slight is stopped: the task uses 12288 MiB of GPU memory, over its share of 2048 MiB, "+
+		"and the card has 7168 MiB free where other tasks have 39936 MiB left of their shares (other processes hold 61440 MiB outside any share)")
+}
+
+func TestATaskThatDoesNotEndShieldsNoOther(t *testing.T) {
+	f := newFixture(t)
+	f.add("stuck", 10, 100)
+	f.add("starved", 40, 200)
+	f.add("hog", 10, 300)
+	use := gibByPID{101: 30, 301: 25}
+	f.want(use, "stuck: ", "hog: ", "stuck is stopped")
+	f.want(use)
+	f.now = f.now.Add(stopPatience)
+	f.want(use, "hog is stopped")
+}

@@ -30,6 +30,8 @@ type Task struct {
 	Supervisor int
 	// Cgroup is its folder under control groups of version 2, or empty.
 	Cgroup string
+	// ReportOnly is for a task of an earlier release, which is neither limited nor stopped.
+	ReportOnly bool
 	// Report makes a task event, and Stop begins to end the task. Neither may block.
 	Report, Stop func(message string)
 }

@@ -20,6 +20,9 @@ type Record struct {
 	PID    int               `json:"pid"`
 	Status lifecycle.Status  `json:"status"`
 	Events []lifecycle.Event `json:"events"`
+	// FitsShare says that its workers leave room in a GPU share for CUDA's context. Those
+	// of the first release took the whole share, and so are over it through no fault of the job.
+	FitsShare bool `json:"fits_share,omitempty"`
 	// Stopping says that the task was told to end.
 	Stopping bool `json:"stopping,omitempty"`
 	// Ended says that every process of the task is gone, but the supervisor's own.

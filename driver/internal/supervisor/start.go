@@ -19,7 +19,8 @@ import (
 // Start starts a supervisor in spec.Dir, which must have none. The spec is
 // written and the socket listens before the process exists, so whenever the
 // caller dies, there is a whole supervisor that can be found, or none.
-func Start(spec Spec) error {
+// The supervisor keeps cache open, and with it any lock on that file, until it exits.
+func Start(spec Spec, cache *os.File) error {
 	specFile, err := inMemory(spec)
 	if err != nil {
 		return fmt.Errorf("write the supervisor's spec: %w", err)
@@ -48,7 +49,7 @@ func Start(spec Spec) error {
 		Env:         []string{"GOMAXPROCS=2"},
 		Dir:         "/",
 		Stderr:      log,
-		ExtraFiles:  []*os.File{specFile, socket},
+		ExtraFiles:  []*os.File{specFile, socket, cache},
 		SysProcAttr: &syscall.SysProcAttr{Setsid: true},
 	}
 	if err := cmd.Start(); err != nil {

@@ -73,7 +73,7 @@ type supervisor struct {
 }
 
 // The descriptors that a supervisor starts with.
-const specFD, controlFD = 3, 4
+const specFD, controlFD, cacheFD = 3, 4, 5
 
 // Run is the supervisor's whole life. If ctx ends, it stops the task.
 func Run(ctx context.Context) error {
@@ -110,6 +110,7 @@ func (s *supervisor) inherit() (*net.UnixListener, error) {
 	spec, socket := os.NewFile(specFD, "spec"), os.NewFile(controlFD, "control")
 	defer spec.Close()
 	defer socket.Close()
+	unix.CloseOnExec(cacheFD) // It stays open for good, and would lead a task out of its root folder.
 	if err := json.NewDecoder(spec).Decode(&s.spec); err != nil {
 		return nil, err
 	}
@@ -191,7 +192,7 @@ func (s *supervisor) stopIfAbandoned(ctx context.Context) {
 
 func (s *supervisor) record() Record {
 	events, _ := s.machine.Events()
-	r := Record{Version: Version, PID: os.Getpid(), Status: s.machine.Status(), Events: events, Stopping: s.machine.Ending()}
+	r := Record{Version: Version, PID: os.Getpid(), FitsShare: true, Status: s.machine.Status(), Events: events, Stopping: s.machine.Ending()}
 	r.Status.Digest = s.pin().Digest
 	select {
 	case <-s.ended:

@@ -1,0 +1,46 @@
+package driver
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/nomad-caravan/caravan/internal/nomadplugin/pb"
+)
+
+func TestCacheIsEvictedOnlyOnceItsTaskHasEnded(t *testing.T) {
+	t.Parallel()
+	const script = `mkdir -p $TRITON_CACHE_DIR && echo code >$TRITON_CACHE_DIR/build && exec ` + standInPath + ` -port $PORT`
+	f := newServerFixture(t, nil, tree{"command": []any{"sh", "-c", script}}).as("")
+	// The bound is for a whole node, so this task needs a node of its own.
+	alloc := filepath.Join(openFolder(t), "alloc", f.config.GetAllocId())
+	must(t, os.Mkdir(filepath.Dir(alloc), 0o755))
+	must(t, os.Rename(f.config.GetAllocDir(), alloc))
+	f.config.AllocDir = alloc
+	f.config.StdoutPath, f.config.StderrPath = alloc+"/alloc/logs/.t.stdout.fifo", alloc+"/alloc/logs/.t.stderr.fifo"
+	f.options.BuildCacheMB = 0
+	f.start()
+	survivesTrim := func() bool {
+		cache := f.plugin.cache(f.config)
+		must(t, cache.Trim(func(string, int64) {}))
+		builds, _ := filepath.Glob(cache.Dir + "/*/server-v1/triton/build")
+		return len(builds) > 0
+	}
+	if !survivesTrim() {
+		t.Error("a running server's cache was evicted")
+	}
+	f.wantScripts(map[string]bool{"ls -l /proc/self/fd | grep builds": false})
+	f.stop(patience, "")
+	eventually(t, "the cache to be evicted", func() bool { return !survivesTrim() })
+}
+
+func TestStartWaitsNeitherForAnotherTasksCacheNorForATrim(t *testing.T) {
+	t.Parallel()
+	f := newServerFixture(t, nil, nil).as("")
+	f.newPlugin()
+	unlock := f.plugin.lockCaches(&pb.TaskConfig{JobId: "another"})
+	defer unlock()
+	f.plugin.trimming.Lock()
+	defer f.plugin.trimming.Unlock()
+	f.start()
+}
