@@ -43,3 +43,20 @@ hook {
 		})
 	}
 }
+
+func TestStickyDiskIsUsableByTheNextAllocationsUser(t *testing.T) {
+	t.Parallel()
+	testenv.Root(t, "to run tasks as other users")
+	c := cluster.Start(t, cluster.Options{NoDevice: true})
+	job := puppetJob{name: "sticky", group: "ephemeral_disk { sticky = true }", config: `
+hook {
+  on      = "prestart"
+  command = ["sh", "-c", "umask 077; printf a >>local/f; printf b >>$NOMAD_ALLOC_DIR/data/f; cat local/f $NOMAD_ALLOC_DIR/data/f; echo"]
+}`}.run(t, c)
+	first := job.WaitAllocs(t, "running", 1)[0]
+	cluster.Wait(t, "the first files", func() error { return cluster.Want(c.Logs(first, "t", "stdout"), "ab\n") })
+	cluster.Output(t, c.Nomad(t, "alloc", "stop", "-detach", first.ID))
+	job.WaitAllocs(t, "complete", 1)
+	second := job.WaitAllocs(t, "running", 1)[0]
+	cluster.Wait(t, "the files of both", func() error { return cluster.Want(c.Logs(second, "t", "stdout"), "aabb\n") })
+}
