@@ -98,7 +98,7 @@ func testSidecarProxy(t *testing.T, c *cluster.Cluster, s *cluster.Scheduler) {
 }
 
 // BenchmarkDiscovery counts what one scheduler reads from Nomad, beside 200 models,
-// as one more starts and is purged and a template comes and goes. The bytes are not
+// as one more starts and stops and a template comes and goes. The bytes are not
 // compressed. CARAVAN_BASELINE names another build of caravan to count instead.
 func BenchmarkDiscovery(b *testing.B) {
 	c := cluster.Start(b, cluster.Options{NoDevice: true, NoDriver: true, RawExec: true})
@@ -132,13 +132,15 @@ func addBystanders(tb testing.TB, c *cluster.Cluster, count int) *cluster.Schedu
 	return s
 }
 
-// changeModels adds and purges a job with a service, and a template, and waits for a scheduler to see each.
+// changeModels adds and stops a job with a service, adds and purges a template, and waits for a scheduler to see each.
 func changeModels(tb testing.TB, c *cluster.Cluster, s *cluster.Scheduler, namespace string) {
 	for _, job := range []*api.Job{listedJob(namespace, "plain", 1, "plain"), templateJob(namespace, "template")} {
 		model := strings.TrimSuffix(*job.ID+"@"+namespace, "@"+api.DefaultNamespace)
 		register(tb, c, job)
 		waitListed(tb, s, model, true)
-		_, _, err := c.API.Jobs().Deregister(*job.ID, true, &api.WriteOptions{Namespace: namespace})
+		// Nomad can leave an allocation running if its job is purged just as it starts.
+		purge := *job.TaskGroups[0].Count == 0
+		_, _, err := c.API.Jobs().Deregister(*job.ID, purge, &api.WriteOptions{Namespace: namespace})
 		must(tb, err)
 		waitListed(tb, s, model, false)
 	}

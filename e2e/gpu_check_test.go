@@ -14,15 +14,15 @@ import (
 	"github.com/nomad-caravan/caravan/internal/testenv"
 )
 
-// doubleUUID is that of the card of the CUDA double.
-const doubleUUID = "GPU-d0d0d0d0-d0d0-d0d0-d0d0-d0d0d0d0d0d0"
-
 // runGPUCheck runs a command that ends in gpu-check's flags, on doubles and with no
 // variable but the path to those. It returns the report and the log.
-func runGPUCheck(t *testing.T, cudaDir string, wantStatus int, command ...string) string {
+func runGPUCheck(t *testing.T, wantStatus int, command ...string) string {
 	t.Helper()
+	cudaDir := cluster.TempDir(t)
+	double, err := cudatest.Build(cudaDir)
+	must(t, err)
 	card, out := nvmltest.H100(), t.TempDir()
-	card.UUID = doubleUUID
+	card.UUID = double.UUID
 	cmd := exec.Command(command[0], slices.Concat(command[1:], []string{"-out", out, "-batches", "100", "-vectors", "200", "-ready-timeout", "2m"})...)
 	cmd.Dir, cmd.Env = t.TempDir(), []string{"LD_LIBRARY_PATH=" + cudaDir + ":" + filepath.Dir(nvmltest.New(t, nvmltest.H100(), card).Path)}
 	output, err := cmd.CombinedOutput()
@@ -47,12 +47,9 @@ func wantInReport(t *testing.T, report string, parts ...string) {
 func TestGPUCheckRunsTheWholeStackFromItsArchive(t *testing.T) {
 	t.Parallel()
 	testenv.Tool(t, "bin/nomad")
-	dist, home, cudaDir := t.TempDir(), t.TempDir(), cluster.TempDir(t)
+	dist, home := t.TempDir(), t.TempDir()
 	t.Log(cluster.Output(t, exec.Command(testenv.Path(t, "tools/gpu-check.sh"), dist)))
 	cluster.Output(t, exec.Command("tar", "-xf", filepath.Join(dist, "gpu-check.tar.xz"), "-C", home))
-	if _, err := cudatest.Build(cudaDir); err != nil {
-		t.Fatal(err)
-	}
 	pack := filepath.Join(home, "gpu-check")
 	program := filepath.Join(pack, "gpu-check")
 
@@ -69,20 +66,20 @@ func TestGPUCheckRunsTheWholeStackFromItsArchive(t *testing.T) {
 
 	t.Run("on a whole card and on shares", func(t *testing.T) {
 		t.Parallel()
-		wantInReport(t, runGPUCheck(t, cudaDir, 0, program, "-only", "stack", "-hang-timeout", "2m", "-force-batching", "search"),
+		wantInReport(t, runGPUCheck(t, 0, program, "-only", "stack", "-hang-timeout", "2m", "-force-batching", "search"),
 			"2 ok, 0 failed, 0 hung, 0 not run", "No card ran these checks", `"real_card": false`,
-			"offers 1 of nvidia/gpu", "offers 79 of nvidia/vram/"+doubleUUID, "search: 24 right answers", "echo: 24 right answers",
+			"offers 1 of nvidia/gpu", "offers 79 of nvidia/vram/GPU-", "search: 24 right answers", "echo: 24 right answers",
 			"/nomad.log", "/scheduler.log", "/echo.stderr.0")
 	})
 	t.Run("a hung ring stops the run", func(t *testing.T) {
 		t.Parallel()
-		wantInReport(t, runGPUCheck(t, cudaDir, 4, program, "-only", "stack", "-hang-timeout", "1s", "-pack", withSearch(t, "for (volatile int stay = 1; stay;) {}")),
+		wantInReport(t, runGPUCheck(t, 4, program, "-only", "stack", "-hang-timeout", "1s", "-pack", withSearch(t, "for (volatile int stay = 1; stay;) {}")),
 			"a batch did not finish in 1s", "the run stopped when stack-whole hung", "0 ok, 0 failed, 1 hung, 1 not run")
 	})
 	t.Run("root that may not mount gives way to nobody, and a wrong answer fails", func(t *testing.T) {
 		t.Parallel()
 		testenv.Root(t, "to give up the right to mount")
-		wantInReport(t, runGPUCheck(t, cudaDir, 1, "setpriv", "--bounding-set=-sys_admin", program, "-only", "stack-whole", "-hang-timeout", "2m", "-force-batching", "search", "-pack", withSearch(t, "")),
+		wantInReport(t, runGPUCheck(t, 1, "setpriv", "--bounding-set=-sys_admin", program, "-only", "stack-whole", "-hang-timeout", "2m", "-force-batching", "search", "-pack", withSearch(t, "")),
 			"the check runs as nobody", "an answer came back wrong", "0 ok, 1 failed")
 	})
 }

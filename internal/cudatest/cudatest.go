@@ -11,10 +11,12 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/ebitengine/purego"
+	"github.com/google/uuid"
 )
 
 //go:embed double sanitizer
@@ -49,6 +51,8 @@ type Library struct {
 	// Path is both the driver library and NVRTC, for another process. Its folder
 	// will do as an LD_LIBRARY_PATH.
 	Path string
+	// UUID is the card's. No other build has it, since a device plugin sees all the machine's tasks.
+	UUID string
 }
 
 // Build compiles the double into dir, which it needs for as long as it is used.
@@ -56,9 +60,11 @@ func Build(dir string) (Library, error) {
 	if err := os.CopyFS(dir, sources); err != nil {
 		return Library{}, err
 	}
-	l := Library{Path: filepath.Join(dir, "libcuda.so.1")}
+	id := uuid.New()
+	l := Library{Path: filepath.Join(dir, "libcuda.so.1"), UUID: "GPU-" + id.String()}
 	double := filepath.Join(dir, "double")
-	err := compile(context.Background(), double, "-shared", "-fPIC", "-pthread", "-o", l.Path, "driver.cc", "nvrtc.cc", "-ldl", fmt.Sprintf("-DDOUBLE_DIR=%q", double))
+	err := compile(context.Background(), double, "-shared", "-fPIC", "-pthread", "-o", l.Path, "driver.cc", "nvrtc.cc", "-ldl",
+		fmt.Sprintf("-DDOUBLE_DIR=%q", double), "-DDOUBLE_UUID="+strings.ReplaceAll(fmt.Sprintf("% #x", id[:]), " ", ","))
 	if err != nil {
 		return Library{}, fmt.Errorf("build the CUDA double: %w", err)
 	}

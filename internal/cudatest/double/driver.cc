@@ -114,7 +114,10 @@ int cuInit(unsigned) {
 }
 
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, ok; }
-int cuDeviceGetUuid_v2(char* uuid, int) { return memset(uuid, 0xd0, 16), ok; }
+int cuDeviceGetUuid_v2(char* uuid, int) {
+  const unsigned char bytes[16] = {DOUBLE_UUID};
+  return memcpy(uuid, bytes, sizeof bytes), ok;
+}
 int cuDeviceGetName(char* name, int length, int) { return snprintf(name, length, "Test double"), ok; }
 
 int cuDeviceGetAttribute(int* value, int attribute, int) {
