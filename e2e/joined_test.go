@@ -3,9 +3,12 @@ package e2e
 import (
 	"context"
 	"encoding/json"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
+	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 	"syscall"
@@ -59,7 +62,11 @@ func testJoinedSlots(t *testing.T, c *cluster.Cluster) {
 			<-r.Context().Done()
 		}
 	})
-	a, b := c.StartScheduler(t), c.StartScheduler(t)
+	// With a server key, it is called only if Consul lists the address that Nomad gave it.
+	keys, config := filepath.Join(t.TempDir(), "servers.hcl"), filepath.Join(t.TempDir(), "scheduler.hcl")
+	must(t, os.WriteFile(keys, []byte(`model "joined" { key = "sk-test" }`), 0o600))
+	must(t, os.WriteFile(config, fmt.Appendf(nil, "server_keys_file = %q", keys), 0o600))
+	a, b := c.StartScheduler(t, "--config", config), c.StartScheduler(t, "--config", config)
 	cluster.Wait(t, "two schedulers run 3 calls between them", func() error { return wantRunning(t, 3, a, b) })
 	b.Stop(syscall.SIGTERM)
 	cluster.Wait(t, "the one that is left runs 3", func() error { return wantRunning(t, 3, a) })
