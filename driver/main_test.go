@@ -147,8 +147,8 @@ func newFixtureIn(t *testing.T, dataDir string, more tree) *fixture {
 	for _, sub := range []string{"alloc/data", "alloc/logs", "alloc/tmp", "t/local", "t/secrets", "t/private", "t/tmp"} {
 		must(t, os.MkdirAll(filepath.Join(dir, sub), 0o777))
 	}
-	// Made-up rows would be taken for the puppet's orders.
-	block := tree{"kernel": kernelBlock("local/puppet.cu"), "force_batching": takesTensors(more)}
+	// Made-up rows would be taken for the puppet's orders. A crash is restarted in place, however slow the compiler.
+	block := tree{"kernel": kernelBlock("local/puppet.cu"), "force_batching": takesTensors(more), "min_healthy_time": "0s"}
 	maps.Copy(block, more)
 	encoded, err := msgpack.Marshal(block)
 	must(t, err)

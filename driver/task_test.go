@@ -59,7 +59,7 @@ func TestStartingTheStandbyDoesNotHoldUpTheWorkersStop(t *testing.T) {
 
 func TestKernelThatCrashesOnEveryBatchFailsItsTask(t *testing.T) {
 	t.Parallel()
-	f := newFixture(t, tree{"restart_delays": []any{"0s", "0s"}, "min_healthy_time": "0s", "warmup_batches": 1}).start()
+	f := newFixture(t, tree{"restart_delays": []any{"0s", "0s"}, "warmup_batches": 1}).start()
 	for starts := 1; starts <= 3; starts++ {
 		f.awaitStarts(starts)
 		_ = f.batch(crash)
@@ -130,7 +130,7 @@ func TestFullSlotComesBackAndOneRowMoreIsRejected(t *testing.T) { // K5
 
 func TestCrashTakesTheWholeTreeAndIsRestartedInPlace(t *testing.T) {
 	t.Parallel()
-	f := newFixture(t, tree{"min_healthy_time": "0s", "hook": []any{hook("failure", `echo "$CARAVAN_CAUSE: $CARAVAN_LAST_ERROR"`)}}).start()
+	f := newFixture(t, tree{"hook": []any{hook("failure", `echo "$CARAVAN_CAUSE: $CARAVAN_LAST_ERROR"`)}}).start()
 	must(t, f.batch(breed))
 	eventually(t, "a child, a grandchild and a standby", func() bool { return len(f.processes()) == 4 && len(f.named("caravan-standby")) == 1 })
 	old, standby := f.processes(), f.named("caravan-standby")[0]

@@ -132,6 +132,7 @@ update {
 func aRequestExhaustsMemory(t *testing.T, c *cluster.Cluster, s *cluster.Scheduler) {
 	needCgroups(t, c)
 	job, _ := puppetJob{name: "hogged", watched: true}.serve(t, c, s)
+	mustEcho(t, s, "hogged", 1)
 	for range 6 {
 		_, err := orderPuppet(t, s, "hogged", puppetHog)
 		if failure, ok := errors.AsType[*inferError](err); !ok || failure.Status != http.StatusBadGateway {

@@ -133,7 +133,8 @@ func (m *Machine) Run() *Failure {
 // liveAndCount is [Machine.live], with what that worker has done.
 func (m *Machine) liveAndCount(cause Cause) ending {
 	before := m.Status()
-	end := ending{Failure: m.live(cause)}
+	end := ending{launchedAt: time.Now()}
+	end.Failure = m.live(cause)
 	after := m.Status()
 	end.at, end.served, end.failed = time.Now(), after.BatchesDone-before.BatchesDone, after.BatchesFailed-before.BatchesFailed
 	if after.Starts > before.Starts {

@@ -17,7 +17,8 @@ const (
 // ending is how a worker's life has ended. Its Failure is nil if an order ended it.
 type ending struct {
 	*Failure
-	at time.Time
+	// launchedAt is before its prestart hooks.
+	launchedAt, at time.Time
 	// readyAt is zero if it never was ready.
 	readyAt time.Time
 	// served and failed count its batches. Those that it held at its end have failed.
@@ -29,12 +30,16 @@ func (e ending) crashed() bool {
 	return e.Cause == CauseOOM || e.Cause != CauseHang && e.Signal != syscall.SIGKILL
 }
 
+// loadTime is how long it took to become ready, or to fail at that.
+func (e ending) loadTime() time.Duration { return cmp.Or(e.readyAt, e.at).Sub(e.launchedAt) }
+
 // restarts decides which failures are followed by a restart in place, and how soon.
 type restarts struct {
 	delays []time.Duration
 	// minHealthy is how long a deployment is taken to watch the task from firstReady on, or zero.
 	minHealthy time.Duration
 	firstReady time.Time
+	everServed bool
 
 	// unserved counts the failures since the last batch that was served, early the crashes
 	// since the last worker that ran steadily, and idle all those that no batch explains.
@@ -45,7 +50,7 @@ type restarts struct {
 func (r *restarts) note(e ending) {
 	r.firstReady = cmp.Or(r.firstReady, e.readyAt)
 	if e.served > 0 {
-		r.unserved = 0
+		r.unserved, r.everServed = 0, true
 	}
 	if !e.readyAt.IsZero() && e.at.Sub(e.readyAt) >= steadyAfter {
 		r.early = 0
@@ -57,18 +62,19 @@ func (r *restarts) after(e ending) (wait time.Duration, restart bool) {
 	if !e.restartable() || len(r.delays) == 0 {
 		return 0, false
 	}
-	if e.Cause == CauseOOM && e.failed > 0 { // Any client can send a request that is too large, and repeat it.
+	// Any client can send a request that is too large, and repeat it. But where none has ever fitted, the model may be to blame.
+	if e.Cause == CauseOOM && e.failed > 0 && r.everServed {
 		return r.delays[0], true
 	}
+	wait = r.delays[min(max(r.unserved, r.early), len(r.delays)-1)]
 	switch {
 	case r.unserved == len(r.delays):
 		e.Message += fmt.Sprintf(" (after %d restarts in place with nothing served)", r.unserved)
 		return 0, false
-	case r.wouldHide(e):
+	case r.wouldHide(e, wait):
 		e.Message += " (not restarted in place, so that a deployment sees it)"
 		return 0, false
 	}
-	wait = r.delays[min(max(r.unserved, r.early), len(r.delays)-1)]
 	r.unserved++
 	if e.crashed() {
 		r.early++
@@ -80,13 +86,17 @@ func (r *restarts) after(e ending) (wait time.Duration, restart bool) {
 }
 
 // wouldHide reports whether a restart in place could let a deployment take a crash loop for
-// a healthy task. Nomad sees only a task's end. A loop that is quicker than minHealthy has a
-// crash in the last three fifths of that time, so earlier ones need not end the task.
-func (r *restarts) wouldHide(e ending) bool {
+// a healthy task. Nomad sees only a task's end. While the deployment watches, a restart is safe
+// only if the next worker would be ready in the first two fifths of minHealthy: should it last no
+// longer than this one, it crashes within four fifths. The last fifth allows for a slower load.
+func (r *restarts) wouldHide(e ending, wait time.Duration) bool {
 	if r.minHealthy == 0 || r.firstReady.IsZero() || !e.crashed() {
 		return false
 	}
 	age := e.at.Sub(r.firstReady)
+	if age < r.minHealthy && age+wait+e.loadTime() >= r.minHealthy*2/5 {
+		return true
+	}
 	// The group's own time may be longer, and no client can cause a crash without a batch.
-	return age >= r.minHealthy*2/5 && age < r.minHealthy || e.failed == 0 && r.idle > 0 && age < healthyDeadline
+	return e.failed == 0 && r.idle > 0 && age < healthyDeadline
 }

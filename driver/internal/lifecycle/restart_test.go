@@ -17,24 +17,42 @@ func failing(after time.Duration, counts meter.Reading, failure Failure) func(*f
 	}
 }
 
+// loading delays a script.
+func loading(load time.Duration, born func(*fakeWorker)) func(*fakeWorker) {
+	return func(w *fakeWorker) { time.AfterFunc(load, func() { born(w) }) }
+}
+
 var (
 	crash = Failure{Cause: CauseCrash, Message: "crashed"}
+	oom   = Failure{Cause: CauseOOM, Signal: syscall.SIGKILL}
 	busy  = meter.Reading{Started: 2, Done: 1}
 )
 
 func TestACrashLoopEndsItsTaskWhileADeploymentWatches(t *testing.T) {
 	config := Config{MinHealthyTime: 10 * time.Second}
-	for life := 100 * time.Millisecond; life < config.MinHealthyTime; life += 100 * time.Millisecond {
-		for _, counts := range []meter.Reading{{}, {Started: 1}, busy} {
-			run(t, config, failing(life, counts, crash), func(t *testing.T, f *fake) {
-				select {
-				case <-f.done:
-				case <-time.After(config.MinHealthyTime):
-					t.Errorf("workers that last %v with %+v pass for a healthy task", life, counts)
-				}
-			})
+	for _, c := range []struct {
+		counts  meter.Reading
+		failure Failure
+	}{{meter.Reading{}, crash}, {meter.Reading{Started: 1}, crash}, {busy, crash}, {meter.Reading{Started: 1}, oom}} {
+		for _, load := range []time.Duration{0, time.Second, 3 * time.Second, 5 * time.Second, time.Minute} {
+			for life := 100 * time.Millisecond; life < config.MinHealthyTime; life += 200 * time.Millisecond {
+				run(t, config, loading(load, failing(life, c.counts, c.failure)), func(t *testing.T, f *fake) {
+					select {
+					case <-f.done:
+					case <-time.After(load + config.MinHealthyTime):
+						t.Errorf("workers that load for %v and last %v with %+v pass for a healthy task", load, life, c)
+					}
+				})
+			}
 		}
 	}
+}
+
+func TestAnEarlyCrashOfAModelThatLoadsQuicklyIsRestartedInPlace(t *testing.T) {
+	run(t, Config{MinHealthyTime: 10 * time.Second}, loading(time.Second, failing(2*time.Second, busy, crash)), func(t *testing.T, f *fake) {
+		time.Sleep(5 * time.Second)
+		f.want(t, "0s launch", "3s launch")
+	})
 }
 
 func TestASlowLoopOfIdleCrashesEndsItsTaskToo(t *testing.T) {
@@ -53,9 +71,13 @@ func TestAWorkerThatCrashesSoonAfterItIsReadyBacksOffThoughItServes(t *testing.T
 }
 
 func TestWhatIsNoFaultOfTheModelCostsNeitherTimeNorTheTask(t *testing.T) {
+	counts := busy
 	for name, born := range map[string]func(*fakeWorker){
-		"a request that is too large": failing(time.Second, meter.Reading{Started: 1}, Failure{Cause: CauseOOM, Signal: syscall.SIGKILL}),
-		"a kill":                      failing(time.Second, busy, Failure{Cause: CauseCrash, Signal: syscall.SIGKILL}),
+		"a request that is too large": func(w *fakeWorker) {
+			failing(time.Second, counts, oom)(w)
+			counts = meter.Reading{Started: 1} // Only the first worker serves another.
+		},
+		"a kill": failing(time.Second, busy, Failure{Cause: CauseCrash, Signal: syscall.SIGKILL}),
 	} {
 		run(t, Config{MinHealthyTime: 10 * time.Second}, born, func(t *testing.T, f *fake) {
 			time.Sleep(20*time.Second + time.Millisecond)
@@ -66,8 +88,14 @@ func TestWhatIsNoFaultOfTheModelCostsNeitherTimeNorTheTask(t *testing.T) {
 	}
 }
 
-func TestAWorkerThatRunsOutOfMemoryUnaskedUsesUpTheRestarts(t *testing.T) {
-	run(t, Config{}, failing(time.Second, meter.Reading{}, Failure{Cause: CauseOOM}), func(t *testing.T, f *fake) {
-		f.wantEnd(t, "after 4 restarts")
-	})
+func TestAWorkerThatRunsOutOfMemoryUnaskedOrAlwaysUsesUpTheRestarts(t *testing.T) {
+	for _, counts := range []meter.Reading{{}, {Started: 1}} {
+		run(t, Config{}, failing(time.Second, counts, oom), func(t *testing.T, f *fake) {
+			time.Sleep(time.Minute)
+			if got := f.Status(); got.State != Failed {
+				t.Fatalf("with %+v: got %+v, want it failed", counts, got)
+			}
+			f.wantEnd(t, "after 4 restarts")
+		})
+	}
 }
