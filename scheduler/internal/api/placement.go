@@ -72,6 +72,10 @@ type Placed struct {
 
 // Evidence is how an unproven replica has done. It is stored, like a [Template].
 type Evidence struct {
+	// Sent counts the batches, steps and calls that it was given, and Replied those that it came
+	// back from, even with an error. Answered counts the batches, sequences and calls that it served.
+	Sent     int `json:"sent,omitempty"`
+	Replied  int `json:"replied,omitempty"`
 	Answered int `json:"answered,omitempty"`
 	// Failed counts the batches and calls that it failed and the good version then answered,
 	// and Unretried those that it failed and the good version could not be asked.
@@ -86,8 +90,9 @@ type Evidence struct {
 // Plus adds what another scheduler has seen.
 func (e Evidence) Plus(other Evidence) Evidence {
 	return Evidence{
-		Answered: e.Answered + other.Answered, Failed: e.Failed + other.Failed, Unretried: e.Unretried + other.Unretried,
-		Retrying: e.Retrying + other.Retrying, Reason: cmp.Or(e.Reason, other.Reason),
+		Sent: e.Sent + other.Sent, Replied: e.Replied + other.Replied, Answered: e.Answered + other.Answered,
+		Failed: e.Failed + other.Failed, Unretried: e.Unretried + other.Unretried, Retrying: e.Retrying + other.Retrying,
+		Reason: cmp.Or(e.Reason, other.Reason),
 	}
 }
 

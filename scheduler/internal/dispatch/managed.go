@@ -153,7 +153,7 @@ func (m *Model) usage() Usage {
 			u.Batches[r.AllocID] += r.Running
 		}
 		if d := r.Description; (r.State == api.Ready || r.State == api.Standby) && r.AllocID != "" {
-			loaded := scaling.Loaded{Rows: d.RowsAtOnce(), StandsBy: r.State == api.Standby}
+			loaded := scaling.Loaded{Rows: d.RowsAtOnce(), StandsBy: r.State == api.Standby, HangTimeout: d.BatchTimeout}
 			for _, resident := range d.Resident {
 				loaded.Bytes += resident.Bytes
 			}

@@ -77,6 +77,7 @@ func (m *Model) begin(req *Request, r *Replica) {
 	m.batches++
 	r.lastBatch, r.lastSent = m.batches, m.now
 	r.server.take(m.now, req.Call)
+	r.evidence.Sent++
 	req.Call.worker = r.description.Worker
 	if !r.Joined {
 		r.credits--
@@ -135,6 +136,9 @@ func (m *Model) fallBackCall(req *Request, result CallResult) bool {
 }
 
 func (r *Replica) noteCall(now time.Time, took time.Duration, result CallResult) {
+	if result.Fate == Served || result.Withheld {
+		r.evidence.Replied++
+	}
 	switch r.batches, r.busy = r.batches+1, r.busy+took; result.Fate {
 	case Served:
 		r.failures = 0

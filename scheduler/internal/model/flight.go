@@ -89,6 +89,7 @@ func (m *Model) launch(r *Replica, pieces []piece, alone bool) {
 	}
 	r.credits, r.lastSent = r.credits-1, m.now
 	r.flights, r.rows, r.lastBatch = append(r.flights, f), r.rows+f.rows, f.id
+	r.evidence.Sent++
 	m.send(r, replica.Batch{ID: f.id, Inputs: inputs})
 	m.watchSilence(r)
 }
@@ -106,6 +107,7 @@ func (m *Model) land(now time.Time, r *Replica, result replica.Result) error {
 	f := r.flights[i]
 	r.flights, r.rows = slices.Delete(r.flights, i, i+1), r.rows-f.rows
 	r.batches, r.busy = r.batches+1, r.busy+result.Busy
+	r.evidence.Replied++
 	if lanes := r.description.Lanes; len(r.flights) >= lanes {
 		r.flights[lanes-1].started = now
 	}

@@ -151,6 +151,7 @@ func (m *Model) launchStep(l *lane, pieces []piece) {
 	}
 	f := &flight{id: uint64(l.number), sent: m.now, started: m.now, pieces: pieces, rows: rowsIn(pieces), alone: pieces[0].onTrial()}
 	r.flights, r.lastSent = append(r.flights, f), m.now
+	r.evidence.Sent++
 	m.send(r, replica.Step{Lane: l.number, Chunks: l.sent})
 	m.watchSilence(r)
 }
@@ -169,6 +170,7 @@ func (m *Model) landStep(now time.Time, r *Replica, answer replica.Stepped) erro
 	chunks := l.sent
 	r.flights, l.sent = slices.Delete(r.flights, i, i+1), nil
 	r.batches, r.busy = r.batches+1, r.busy+answer.Busy
+	r.evidence.Replied++
 
 	err := r.description.CheckSampled(answer.Sampled, chunks)
 	if answer.Failure != "" {

@@ -108,6 +108,49 @@ func TestASequenceThatAnUnprovenKernelFailsGoesOnOnAProvenOne(t *testing.T) {
 	}
 }
 
+func TestARequestThatBothVersionsRefuseCountsAgainstNeither(t *testing.T) {
+	f := newFarm(t, 2, 1)
+	f.markFirstUnproven()
+	req := f.call("a", 1)
+	for range 2 {
+		f.end(req, CallResult{Err: api.Errorf(api.Invalid, "400"), Withheld: true})
+	}
+	f.want(api.Invalid, req)
+	f.wantEvidence(0, 0)
+}
+
+func TestEvidenceTellsSilenceFromAReply(t *testing.T) {
+	want := func(w *world, replied int) {
+		t.Helper()
+		if got := w.Evidence()[w.peers[0].description.AllocID]; got.Sent == 0 || got.Replied != replied {
+			t.Errorf("got %+v, want some sent and %d replied to", got, replied)
+		}
+	}
+	w := newWorld(t)
+	p := w.add(described(8))
+	w.markFirstUnproven()
+	w.row(1)
+	want(w, 0)
+	p.reply(replica.Result{Failure: "no", Refused: true})
+	want(w, 1)
+
+	w = newWorld(t)
+	b := w.addBird(parrot.Describe(8)).lendAll()
+	w.markFirstUnproven()
+	w.stream("ab", 3)
+	b.run(1) // It tokenizes.
+	want(w, 0)
+	b.run(1)
+	want(w, 1)
+
+	f := newFarm(t, 1, 1)
+	f.markFirstUnproven()
+	f.end(f.call("a", 1), CallResult{Err: api.Errorf(api.Cancelled, "the client gave up")})
+	want(f.world, 0)
+	f.end(f.call("a", 1), CallResult{Fate: Served})
+	want(f.world, 1)
+}
+
 func TestALostWorkerIsNamedSoThatItsSuccessorCanBeAsked(t *testing.T) {
 	w, d := newWorld(t), described(8)
 	d.Worker = 7

@@ -17,6 +17,8 @@ const (
 	// A verdict waits verdictWait for news that the same requests have crashed the good
 	// version too. While retries are running there it waits longer, up to longestVerdictWait.
 	verdictWait, longestVerdictWait = 3 * time.Second, time.Minute
+	// defaultHangTimeout is the driver's for a server, and stands in where a replica has none.
+	defaultHangTimeout = 5 * time.Minute
 )
 
 // probation is what is known of a member's health since it became ready.
@@ -28,6 +30,8 @@ type probation struct {
 	passed bool
 	// evidence is the most that schedulers have reported. One with no requests reports nothing.
 	evidence api.Evidence
+	// firstSent is when it was first known to have been sent work.
+	firstSent time.Time
 	// suspected is since when there has been a reason to revert, and retrying when retries last ran.
 	suspected, retrying time.Time
 	// goodCrashes is the most that the good version has been seen to have since the member started.
@@ -41,6 +45,23 @@ func (f *fleet) unproven(m *member) bool {
 
 // serves reports whether m can take the place of another replica.
 func (f *fleet) serves(m *member) bool { return m.wasReady && (m.passed || !f.unproven(m)) }
+
+// onTrial reports whether a failure of m counts against its version. One that has passed is
+// cleared once the good version takes no more requests, since a bad request could not fail there too.
+func (f *fleet) onTrial(m *member) bool {
+	takesRequests := func(m *member) bool {
+		return m.prior != nil && m.priorRetiring.IsZero() || m.wasReady && !f.unproven(m) && m.retiring.IsZero()
+	}
+	return f.unproven(m) && (!m.passed || slices.ContainsFunc(f.members, takesRequests))
+}
+
+// mayHang reports whether m has been sent work and has replied to none, for too short a time to have
+// been found hung. After that its answers are merely slower than its clients are patient. The
+// timeout is doubled because a server's counts only the time in which calls wait.
+func (f *fleet) mayHang(m *member) bool {
+	timeout := cmp.Or(f.p.world.Ready[m.allocID()].HangTimeout, defaultHangTimeout)
+	return f.unproven(m) && m.evidence.Sent > 0 && m.evidence.Replied == 0 && f.p.now.Sub(m.firstSent) < 2*timeout+verdictWait
+}
 
 // chooseGood finds the good version for a new fleet, and moves it on at the end of a roll.
 func (f *fleet) chooseGood() {
@@ -69,12 +90,13 @@ func (f *fleet) examine(m *member) (why string) {
 		m.readyFor += now.Sub(m.checked)
 	}
 	m.checked = now
-	if f.unproven(m) && !m.misplaced {
+	if f.onTrial(m) && !m.misplaced {
+		f.gatherEvidence(m)
 		why = f.suspect(m)
 	}
 	if why == "" {
 		m.suspected = time.Time{}
-		if !m.passed && f.ready(m) && m.readyFor >= f.MinHealthyTime {
+		if !m.passed && f.ready(m) && m.readyFor >= f.MinHealthyTime && !f.mayHang(m) {
 			m.passed = true
 			if m.outgoing == "" {
 				f.pause, f.failedEarly = 0, false
@@ -90,16 +112,24 @@ func (f *fleet) examine(m *member) (why string) {
 	return why
 }
 
-// suspect says what speaks against m's version. A request that crashes or fails a replica is
-// retried on the good version, so what one client's bad requests do, they do to both.
-func (f *fleet) suspect(m *member) string {
+func (f *fleet) gatherEvidence(m *member) {
 	d, _ := f.demand()
 	reported, e := d.Evidence[m.alloc.ID], &m.evidence
+	e.Sent, e.Replied = max(e.Sent, reported.Sent), max(e.Replied, reported.Replied)
 	e.Answered, e.Failed, e.Unretried = max(e.Answered, reported.Answered), max(e.Failed, reported.Failed), max(e.Unretried, reported.Unretried)
 	e.Reason = cmp.Or(reported.Reason, e.Reason)
 	if reported.Retrying > 0 {
 		m.retrying = f.p.now
 	}
+	if e.Sent > 0 {
+		m.firstSent = cmp.Or(m.firstSent, f.p.now)
+	}
+}
+
+// suspect says what speaks against m's version. A request that crashes or fails a replica is
+// retried on the good version, so what one client's bad requests do, they do to both.
+func (f *fleet) suspect(m *member) string {
+	e := m.evidence
 	own, last := crashes(m.alloc, 0)
 	m.goodCrashes = max(m.goodCrashes, f.countGoodCrashes(m.alloc.CreateTime))
 	switch {
@@ -158,7 +188,11 @@ func crashes(a *nomad.AllocationListStub, since int64) (n int, last *nomad.TaskE
 // awaitsProbation says which replica a roll waits for, if any.
 func (f *fleet) awaitsProbation() string {
 	for _, m := range f.members {
-		if m.wasReady && !m.ended && !f.serves(m) && f.rollFailure == "" {
+		switch {
+		case !m.wasReady || m.ended || f.serves(m) || f.rollFailure != "":
+		case m.readyFor >= f.MinHealthyTime && f.mayHang(m):
+			return m.jobID + " is on probation until it answers a request"
+		default:
 			return fmt.Sprintf("%s is on probation for %v", m.jobID, f.MinHealthyTime)
 		}
 	}

@@ -3,6 +3,7 @@ package scaling
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -119,6 +120,57 @@ func TestRequestsThatCrashBothVersionsRevertNothing(t *testing.T) {
 		s.report(unproven, api.Evidence{Answered: 9, Failed: 3})
 		s.endsOn(1, replicas, "")
 	})
+}
+
+func TestAReplicaThatHasAnsweredNothingStaysOnProbation(t *testing.T) {
+	for name, then := range map[string]func(s *sim, replicas int){
+		"it hangs": func(s *sim, replicas int) {
+			s.crash(s.newest())
+			s.endsOn(0, replicas, "crashed")
+		},
+		"it is slow": func(s *sim, replicas int) {
+			s.report(s.newest(), api.Evidence{Sent: 9, Replied: 1})
+			s.pass(tick)
+			if got := s.state("m").Waiting; strings.Contains(got, "until it answers") {
+				s.Errorf("got %q after an answer", got)
+			}
+			s.endsOn(1, replicas, "")
+		},
+		"its clients give up": func(s *sim, replicas int) { s.endsOn(1, replicas, "") },
+	} {
+		t.Run(name, func(t *testing.T) {
+			inEachLayout(t, 1, func(s *sim, replicas int) {
+				s.report(s.newest(), api.Evidence{Sent: 1})
+				s.pass(tick)
+				clear(s.Demand)
+				s.expect(35 * second)
+				s.says(s.state("m").Waiting, "until it answers a request")
+				then(s, replicas)
+			})
+		})
+	}
+}
+
+func TestABadRequestRevertsNothingOnceTheGoodVersionIsRetiring(t *testing.T) {
+	for name, spoil := range map[string]func(*sim){
+		"a restart in place": func(s *sim) { s.crash(s.newest()) },
+		"the task's end":     func(s *sim) { s.newest().ClientStatus = nomad.AllocClientStatusFailed },
+	} {
+		for _, most := range []string{"max_replicas=1", "max_replicas=2"} {
+			t.Run(name+" with "+most, func(t *testing.T) {
+				s := newSim(t, "a 12")
+				s.run("m", "4", "min_replicas=1", most)
+				s.pass(minute)
+				s.Demand[Name{"default", "m"}] = Demand{Rows: 1, Batches: map[string]int{s.running(0)[0].ID: 1}}
+				s.run("m", "4", "min_replicas=1", most)
+				s.pass(minute)
+				spoil(s)
+				s.pass(2 * minute)
+				clear(s.Demand)
+				s.endsOn(1, 1, "")
+			})
+		}
+	}
 }
 
 func TestARevertedVersionDoesNotComeBackAfterAnIdleSpell(t *testing.T) {

@@ -86,7 +86,7 @@ func (f *fleet) blame(m *member, why string) {
 	switch {
 	case !r.Runs(f.source()): // The template has moved on.
 	case m.alloc == nil && m.goodCrashes > 0: // Requests crash both versions.
-	case f.rollFailure == "" && (m.prior != nil && m.outgoing == "" && f.good == nil || f.unproven(m)):
+	case f.rollFailure == "" && (m.prior != nil && m.outgoing == "" && f.good == nil || f.onTrial(m)):
 		f.rollFailure = why
 	case m.passed:
 	case m.wasReady && !f.failedEarly: // One failure may be chance.

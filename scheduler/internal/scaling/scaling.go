@@ -52,6 +52,8 @@ type Loaded struct {
 	// StandsBy says that it has another model than the one that serves. It has started
 	// well all the same, and a roll goes on.
 	StandsBy bool
+	// HangTimeout is zero for a server that Caravan's driver does not run.
+	HangTimeout time.Duration
 }
 
 // Name is a job's or a model's.

@@ -176,7 +176,7 @@ func (s *sim) runClients() {
 		case s.broken[version]:
 			a.ClientStatus, a.ClientDescription, s.Index = nomad.AllocClientStatusFailed, "it does not compile", s.Index+1
 		case !s.slow[version]:
-			if s.Ready[a.ID] = (Loaded{Rows: 1, StandsBy: s.standby[a.JobID]}); a.DeploymentStatus != nil {
+			if s.Ready[a.ID] = (Loaded{Rows: 1, StandsBy: s.standby[a.JobID], HangTimeout: 30 * second}); a.DeploymentStatus != nil {
 				a.DeploymentStatus.Healthy = new(true)
 			}
 		}
