@@ -173,6 +173,43 @@ func TestBodiesForAllModelsShareOneBudget(t *testing.T) {
 	r.do(t.Context(), http.MethodPost, inferPath("b"), body, header...).want(t, 200)
 }
 
+func TestAQueueFillsBeforeTheBudgetDoes(t *testing.T) {
+	for name, c := range map[string]struct{ outputBytes, fit int }{"small": {4, 42}, "large": {mebibyte / 2, 2}} {
+		t.Run(name, func(t *testing.T) {
+			limitMemory(t)
+			n, g, d := startNomad(t), newGate(t), echoing(tensor.Int32, 1)
+			d.Outputs = []tensor.Spec{{Name: "y", Datatype: tensor.Uint8, Shape: tensor.Shape{int64(c.outputBytes)}}}
+			run := inflating(c.outputBytes)
+			n.serve(t, d, func(inputs []tensor.Tensor) ([]tensor.Tensor, time.Duration, error) {
+				_, _, _ = g.run(inputs)
+				return run(inputs)
+			})
+			n.list("other", startWorker(t, echoing(tensor.Int32, 1), echo))
+			r := startScheduler(t, n)
+			r.awaitReplicas(t, "m", 1)
+			r.awaitReplicas(t, "other", 1)
+
+			var low []<-chan reply
+			for i := range 1 + c.fit { // The first runs.
+				low = append(low, r.send(t, strconv.Itoa(i), i, api.HeaderPriority, "low"))
+			}
+			defer g.open()
+			r.post(t, rows(1), api.HeaderPriority, "low", api.HeaderTimeout, "20s").want(t, 429, "the queue is full")
+			if t.Failed() { // Nothing would be displaced.
+				return
+			}
+			r.do(t.Context(), http.MethodPost, inferPath("other"), rows(1)).wantRows(t, 1)
+			critical := r.send(t, "critical", 1, api.HeaderPriority, "critical")
+			(<-low[c.fit]).want(t, 429, "higher priority")
+			g.open()
+			(<-critical).want(t, 200)
+			for _, got := range low[:c.fit] {
+				(<-got).want(t, 200)
+			}
+		})
+	}
+}
+
 func TestARequestThatCouldNeverFitIsToldSo(t *testing.T) {
 	limitMemory(t)
 	r := startModel(t, echoing(tensor.Int64, 1<<16), echo)

@@ -70,6 +70,8 @@ func serve(ctx context.Context, c config, listener net.Listener, log hclog.Logge
 	routing := dispatch.Routing{Pipelines: c.Pipelines.Routing, Delay: c.Delay.Routing.limits(), Monitor: decisions.Observe}
 	dispatching := dispatch.Config{Namespace: c.Namespace, Log: log, Metrics: registry, Routing: routing, Issuer: issuer, Limits: c.limits()}
 	dispatching.ServerKeys = credentials.serverKeys
+	memory := newBudget(registry, log)
+	dispatching.Limits.MaxMemory = memory.QueueShare()
 	if n, ok := sources[0].(discovery.Nomad); ok {
 		dispatching.Rolling = n.Rolling
 	}
@@ -78,7 +80,6 @@ func serve(ctx context.Context, c config, listener net.Listener, log hclog.Logge
 	placing := newPlacer(c, dispatcher, sources, decisions.Observe, log)
 	defer watch(sources, dispatcher, placing)()
 
-	memory := newBudget(registry, log)
 	server, err := http1.NewServer(newServer(c, gateway.Config{
 		Dispatcher: dispatcher, Placer: placing, Guard: credentials.guard(), Metrics: registry, Monitor: decisions, Tracer: tracer, Budget: memory,
 	}, sources, log), credentials.secure(listener))

@@ -98,6 +98,8 @@ type Config struct {
 	// MaxRequests and MaxBytes bound the requests that have work left to give out.
 	MaxRequests int
 	MaxBytes    int
+	// MaxMemory, unless zero, bounds the sum of their [Request.Memory]. A request that is alone may pass it.
+	MaxMemory int
 	// MaxWait is how long a request waits for its batch to fill. None spends more
 	// than half the time to its deadline on that.
 	MaxWait time.Duration

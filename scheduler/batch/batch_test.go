@@ -131,6 +131,16 @@ func TestAHigherPriorityDisplacesAllThatItNeedsOrNothing(t *testing.T) {
 	wantEnded(t, s, 0, map[string]error{"new": batch.ErrDisplaced})
 }
 
+func TestOnlyARequestThatIsAloneMayPassMaxMemory(t *testing.T) {
+	s := newScheduler(t, batch.Config{Policy: batch.ByPriority, MaxRequests: 9, MaxBytes: 1, MaxMemory: 20})
+	submit(t, s, 0, batch.Request{ID: "a", Memory: 10}, batch.Request{ID: "b", Memory: 10})
+	wantError(t, s.Submit(start, batch.Request{ID: "equal", Size: 1, Memory: 1}), batch.ErrFull)
+	submit(t, s, 0, batch.Request{ID: "huge", Priority: batch.High, Memory: 99})
+	wantEnded(t, s, 0, map[string]error{"a": batch.ErrDisplaced, "b": batch.ErrDisplaced})
+	wantBatches(t, s, 0, batch.Hint{Size: 1}, "huge 1")
+	submit(t, s, 0, batch.Request{ID: "c", Memory: 10}, batch.Request{ID: "d", Memory: 10})
+}
+
 func TestAPreemptedRequestWaitsForResumeOrItsDeadline(t *testing.T) {
 	s, room := newScheduler(t, batch.Config{Policy: batch.FIFO}), batch.Hint{Size: 8}
 	submit(t, s, 0, batch.Request{ID: "A"}, batch.Request{ID: "B", Deadline: start.Add(time.Second)}, batch.Request{ID: "C"})

@@ -20,6 +20,7 @@ type queue struct {
 	ended     []Status
 	arrivals  uint64
 	stats     Stats
+	memory    int // of the entries in the lines
 	// soonest is the least patience in the lines, or zero if that must be worked out again.
 	soonest time.Time
 }
@@ -87,18 +88,21 @@ func (q *queue) Submit(now time.Time, r Request) error {
 // makeRoom displaces as many requests as r needs, or none: the lowest priority
 // first, and of those the newest, which has invested least.
 func (q *queue) makeRoom(now time.Time, r Request) bool {
-	requests, bytes := 1, q.stats.Bytes+r.Bytes
+	requests, bytes, memory := 1, q.stats.Bytes+r.Bytes, q.memory+r.Memory
 	for i := range q.lines {
 		requests += q.lines[i].Len()
 	}
-	full := func() bool { return requests > q.config.MaxRequests || bytes > q.config.MaxBytes }
+	full := func() bool {
+		c := q.config
+		return requests > c.MaxRequests || bytes > c.MaxBytes || c.MaxMemory > 0 && memory > c.MaxMemory && requests > 1
+	}
 
 	var victims []*entry
 	for p := Low; p < r.Priority && q.config.Policy != FIFO; p++ {
 		for at := q.line(p).Back(); at != nil && full(); at = at.Prev() {
 			if e := entryAt(at); e.Started.IsZero() {
 				victims = append(victims, e)
-				requests, bytes = requests-1, bytes-e.Request.Bytes
+				requests, bytes, memory = requests-1, bytes-e.Request.Bytes, memory-e.Request.Memory
 			}
 		}
 	}
@@ -300,6 +304,7 @@ func (q *queue) join(e *entry) {
 	}
 	q.stats.Size += e.Request.Size - e.given
 	q.stats.Bytes += e.Request.Bytes
+	q.memory += e.Request.Memory
 }
 
 func (q *queue) leave(e *entry) {
@@ -307,4 +312,5 @@ func (q *queue) leave(e *entry) {
 	e.place, q.soonest = nil, time.Time{}
 	q.stats.Size -= e.Request.Size - e.given
 	q.stats.Bytes -= e.Request.Bytes
+	q.memory -= e.Request.Memory
 }

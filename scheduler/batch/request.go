@@ -15,8 +15,9 @@ type Request struct {
 	Deadline time.Time
 	// Size is its units of work, 1 or more.
 	Size int
-	// Bytes is the memory that it holds while it waits.
-	Bytes int
+	// Bytes is the memory that its inputs hold while it waits. Memory is all that it costs
+	// meanwhile, with its connection and any room that is reserved for its reply.
+	Bytes, Memory int
 	// Class is equal among the requests that may share a batch.
 	Class string
 	// Alone gives it a batch of its own, which waits for no other request.

@@ -40,6 +40,10 @@ func New(size int, collect func()) *Budget { return &Budget{size: size, collect:
 // Size is in bytes.
 func (b *Budget) Size() int { return b.size }
 
+// QueueShare is how much of it the requests in one model's queue may hold. A queue must
+// fill before the budget does, since only a queue knows of models and priorities.
+func (b *Budget) QueueShare() int { return b.size / 3 }
+
 // Used is the bytes that requests hold or have reserved.
 func (b *Budget) Used() int { return int(b.used.Load()) }
 
@@ -110,6 +114,15 @@ func (a *Account) Release() {
 		a.budget.used.Add(int64(-a.charged))
 		a.request, a.reply, a.charged = 0, 0, 0
 	}
+}
+
+// Charged is what the budget counts for the request now.
+func (a *Account) Charged() int {
+	if !a.lock() {
+		return 0
+	}
+	defer a.mu.Unlock()
+	return a.charged
 }
 
 // Take adds to what the request holds, before that memory is allocated.

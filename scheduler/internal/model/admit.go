@@ -46,6 +46,7 @@ func (m *Model) arrive(now time.Time, req *Request, rows int) error {
 // enqueue takes the size and class in queued, and the rest from req.
 func (m *Model) enqueue(now time.Time, req *Request, queued batch.Request) error {
 	queued.ID, queued.Priority, queued.Deadline, queued.Bytes = req.ID, req.Priority, req.Deadline, req.Bytes
+	queued.Memory = req.Memory.Charged()
 	if err := m.queue.Submit(now, queued); err != nil {
 		return m.refusal(now, req, err)
 	}

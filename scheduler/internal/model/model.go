@@ -27,7 +27,9 @@ const forgetAfter = 10 * time.Second
 // Limits are the scheduler's bounds on each model.
 type Limits struct {
 	MaxRequests, MaxBytes int
-	Aging                 time.Duration
+	// MaxMemory, unless zero, is how much of the memory budget its queue may hold.
+	MaxMemory int
+	Aging     time.Duration
 	// ReplicaWait is how long requests are held after the last replica was ready.
 	ReplicaWait time.Duration
 }
@@ -129,7 +131,7 @@ type Model struct {
 // New returns a model with no replicas. The name is for messages.
 func New(now time.Time, name string, limits Limits) (*Model, error) {
 	queue, err := batch.New(batch.Config{
-		Policy: batch.ByPriority, MaxRequests: limits.MaxRequests, MaxBytes: limits.MaxBytes, Aging: limits.Aging,
+		Policy: batch.ByPriority, MaxRequests: limits.MaxRequests, MaxBytes: limits.MaxBytes, MaxMemory: limits.MaxMemory, Aging: limits.Aging,
 	})
 	routing := Routing{Pipeline: policy.Builtin().Routing[policy.Default]}
 	return &Model{name: name, limits: limits, born: now, routing: routing, queue: queue, requests: map[string]*Request{}, unready: now, empty: now}, err
