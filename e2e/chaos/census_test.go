@@ -26,9 +26,13 @@ type thing struct{ kind, name string }
 // successor counts as the same thing.
 type census map[thing]int
 
-var uuid = regexp.MustCompile(`[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}`)
+var (
+	uuid = regexp.MustCompile(`[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}`)
+	// anyID also matches a node's folder and a server's port, since a successor may be placed elsewhere.
+	anyID = regexp.MustCompile(uuid.String() + `|caravan-\d+|serve-prompts \d+`)
+)
 
-func (c census) add(kind, name string) { c[thing{kind, uuid.ReplaceAllString(name, "ID")}]++ }
+func (c census) add(kind, name string) { c[thing{kind, anyID.ReplaceAllString(name, "ID")}]++ }
 
 // leaks names what there is more of than before.
 func (c census) leaks(before census) error {
