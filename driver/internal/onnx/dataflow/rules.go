@@ -67,7 +67,7 @@ var rules = func() map[string]rule {
 		"com.microsoft.Tokenizer": {keepsRowsApart: always, pads: true},
 	}
 	add := func(keepsRowsApart func(*node, int) bool, domain, types string) {
-		for _, name := range strings.Fields(types) {
+		for name := range strings.FieldsSeq(types) {
 			rules[domain+name] = rule{keepsRowsApart: keepsRowsApart}
 		}
 	}
