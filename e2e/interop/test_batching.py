@@ -102,7 +102,9 @@ def test_no_answer_depends_on_its_batch(
 
 def test_a_token_outside_the_vocabulary_is_the_callers_fault() -> None:
     request = {**TOKENS[0], "input_ids": TOKENS[0]["input_ids"] + 1_000_000}
-    with tritonclient.http.InferenceServerClient(ADDR) as http:
-        with pytest.raises(InferenceServerException) as refusal:
-            Triton(tritonclient.http, http).infer("minilm", request)
+    with (
+        tritonclient.http.InferenceServerClient(ADDR) as http,
+        pytest.raises(InferenceServerException) as refusal,
+    ):
+        Triton(tritonclient.http, http).infer("minilm", request)
     assert refusal.value.status() == "400"
