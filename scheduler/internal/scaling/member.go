@@ -123,6 +123,9 @@ func (f *fleet) broken(m *member) (why string, blamed bool) {
 	switch {
 	case m.misplaced && !f.ready(m) && m.retiring.IsZero() && (m.alloc == nil || waited >= placeWait):
 		return m.outgoing, false
+	case m.alloc == nil && m.dead != nil && refusedByNode(m.dead):
+		f.refuse(r.Pin, "the node could not take its allocation", refusalLife)
+		return fmt.Sprintf("allocation %.8s never started: %s", m.dead.ID, m.dead.ClientDescription), false
 	case m.alloc == nil && m.dead != nil && m.dead.ClientStatus == nomad.AllocClientStatusFailed:
 		return fmt.Sprintf("allocation %.8s failed: %s", m.dead.ID, lastWords(m.dead)), true
 	case m.alloc == nil && (m.dead != nil || m.placed) && m.misplaced: // Nomad's own drain came first.
@@ -144,6 +147,17 @@ func (f *fleet) broken(m *member) (why string, blamed bool) {
 		return fmt.Sprintf("allocation %.8s was not ready within %v: %s", m.alloc.ID, f.StartTimeout, lastWords(m.alloc)), true
 	}
 	return "", false
+}
+
+// refusedByNode reports whether an allocation failed before any of its tasks was set up,
+// as when the driver is just then restarting. That says nothing about its version.
+func refusedByNode(a *nomad.AllocationListStub) bool {
+	for _, task := range a.TaskStates {
+		if task.Failed || slices.ContainsFunc(task.Events, func(e *nomad.TaskEvent) bool { return e.Type != nomad.TaskReceived }) {
+			return false
+		}
+	}
+	return a.ClientStatus == nomad.AllocClientStatusFailed && len(a.TaskStates) > 0
 }
 
 func (m *member) isCanary() bool {

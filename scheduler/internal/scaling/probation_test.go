@@ -107,6 +107,15 @@ func TestABadVersionIsRevertedWhoeverPlaces(t *testing.T) {
 	}
 }
 
+func TestAnAllocationThatItsNodeCouldNotTakeRevertsNothing(t *testing.T) {
+	inEachLayout(t, 1, func(s *sim, replicas int) {
+		refused := s.newest()
+		refused.ClientStatus, refused.ClientDescription = nomad.AllocClientStatusFailed, "plugin is shut down"
+		refused.TaskStates = map[string]*nomad.TaskState{"t": {State: "dead"}}
+		s.endsOn(1, replicas, "")
+	})
+}
+
 func TestRequestsThatCrashBothVersionsRevertNothing(t *testing.T) {
 	inEachLayout(t, 1, func(s *sim, replicas int) {
 		if replicas == 1 {
