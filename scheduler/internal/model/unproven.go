@@ -3,6 +3,7 @@ package model
 import (
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
 )
@@ -42,10 +43,10 @@ func (req *Request) avoids(r *Replica) bool {
 	return req.needsProven && r.unproven && slices.ContainsFunc(r.model.replicas, req.canFallBackOn)
 }
 
-// canFallBackOn reports whether r is proven, and could answer the request.
+// canFallBackOn reports whether r is proven, and could answer the request now or once it is back.
 func (req *Request) canFallBackOn(r *Replica) bool {
 	switch s := req.Sequence; {
-	case r.unproven || r.state != api.Ready:
+	case r.unproven || r.state != api.Ready && !r.reconnecting():
 		return false
 	case req.Call != nil:
 		return r.isServer()
@@ -53,6 +54,13 @@ func (req *Request) canFallBackOn(r *Replica) bool {
 		return req.fits(r) || s.Buffered && req.allows(r) && s.check(r) == nil
 	}
 	return req.couldRunOn(r)
+}
+
+// reconnecting reports whether r's connection has only just ended. That happens to
+// all of a scheduler's old connections at once, if it has been paused.
+func (r *Replica) reconnecting() bool {
+	const patience = 5 * time.Second
+	return r.expected() && !r.model.reached(r.lostAt.Add(patience))
 }
 
 // fallBack reports whether r is unproven, and a proven replica can answer every request that it

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io"
 	"testing"
+	"time"
 
 	"github.com/nomad-caravan/caravan/internal/replica"
 	"github.com/nomad-caravan/caravan/scheduler/internal/api"
@@ -68,6 +69,26 @@ func TestARequestThatAnUnprovenReplicaHalfAnsweredBeginsAgain(t *testing.T) {
 	}
 	w.want(api.Completed, req)
 	w.wantEvidence(1, 0)
+}
+
+func TestAFailureWaitsAMomentForAProvenReplicaThatIsConnectingAgain(t *testing.T) {
+	for _, returns := range []bool{true, false} {
+		w := newWorld(t)
+		unproven, proven := w.add(described(8)), w.add(described(8))
+		w.markFirstUnproven()
+		proven.die()
+		req := w.row(1)
+		unproven.reply(replica.Result{Failure: "no"})
+		if returns {
+			proven.connect()
+			proven.answer()
+			w.want(api.Completed, req)
+			continue
+		}
+		w.pass(5 * time.Second)
+		unproven.reply(replica.Result{Failure: "no"})
+		w.want(api.Failed, req)
+	}
 }
 
 func TestWithNoProvenReplicaAFailureStands(t *testing.T) {
