@@ -125,7 +125,7 @@ func (f *fleet) broken(m *member) (why string, blamed bool) {
 		return m.outgoing, false
 	case m.alloc == nil && m.dead != nil && refusedByNode(m.dead):
 		f.refuse(r.Pin, "the node could not take its allocation", refusalLife)
-		return fmt.Sprintf("allocation %.8s never started: %s", m.dead.ID, m.dead.ClientDescription), false
+		return fmt.Sprintf("allocation %.8s never started: %s", m.dead.ID, lastWords(m.dead)), false
 	case m.alloc == nil && m.dead != nil && m.dead.ClientStatus == nomad.AllocClientStatusFailed:
 		return fmt.Sprintf("allocation %.8s failed: %s", m.dead.ID, lastWords(m.dead)), true
 	case m.alloc == nil && (m.dead != nil || m.placed) && m.misplaced: // Nomad's own drain came first.
@@ -149,16 +149,21 @@ func (f *fleet) broken(m *member) (why string, blamed bool) {
 	return "", false
 }
 
-// refusedByNode reports whether an allocation failed before any of its tasks was set up,
-// as when the driver is just then restarting. That says nothing about its version.
+// refusedByNode reports whether an allocation failed before any of its tasks was set up, because
+// the driver was restarting or Nomad's servers were away. That says nothing about its version.
 func refusedByNode(a *nomad.AllocationListStub) bool {
+	untouched, cutOff := len(a.TaskStates) > 0, false
 	for _, task := range a.TaskStates {
-		if task.Failed || slices.ContainsFunc(task.Events, func(e *nomad.TaskEvent) bool { return e.Type != nomad.TaskReceived }) {
-			return false
+		for _, e := range task.Events {
+			untouched = untouched && e.Type == nomad.TaskReceived
+			cutOff = cutOff || e.Type == nomad.TaskSetupFailure && noServer.MatchString(e.DisplayMessage)
 		}
+		untouched = untouched && !task.Failed
 	}
-	return a.ClientStatus == nomad.AllocClientStatusFailed && len(a.TaskStates) > 0
+	return a.ClientStatus == nomad.AllocClientStatusFailed && (untouched || cutOff)
 }
+
+var noServer = regexp.MustCompile(`rpc error: (EOF|failed to get conn|No cluster leader|.*connection (refused|reset))|no servers`)
 
 func (m *member) isCanary() bool {
 	return m.alloc != nil && m.alloc.DeploymentStatus != nil && m.alloc.DeploymentStatus.Canary

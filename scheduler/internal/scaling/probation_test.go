@@ -108,12 +108,26 @@ func TestABadVersionIsRevertedWhoeverPlaces(t *testing.T) {
 }
 
 func TestAnAllocationThatItsNodeCouldNotTakeRevertsNothing(t *testing.T) {
-	inEachLayout(t, 1, func(s *sim, replicas int) {
-		refused := s.newest()
-		refused.ClientStatus, refused.ClientDescription = nomad.AllocClientStatusFailed, "plugin is shut down"
-		refused.TaskStates = map[string]*nomad.TaskState{"t": {State: "dead"}}
-		s.endsOn(1, replicas, "")
-	})
+	setupFailure := func(message string) *nomad.TaskState {
+		return &nomad.TaskState{Failed: true, Events: []*nomad.TaskEvent{{Type: nomad.TaskSetupFailure, DisplayMessage: message}}}
+	}
+	for name, test := range map[string]struct {
+		task    *nomad.TaskState
+		version int64
+		failure string
+	}{
+		"the driver restarts":     {&nomad.TaskState{State: "dead"}, 1, ""},
+		"the servers are away":    {setupFailure(`pre-run hook "group_services" failed: rpc error: EOF`), 1, ""},
+		"the version is at fault": {setupFailure("no such volume"), 0, "no such volume"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inEachLayout(t, 1, func(s *sim, replicas int) {
+				failed := s.newest()
+				failed.ClientStatus, failed.TaskStates = nomad.AllocClientStatusFailed, map[string]*nomad.TaskState{"t": test.task}
+				s.endsOn(test.version, replicas, test.failure)
+			})
+		})
+	}
 }
 
 func TestRequestsThatCrashBothVersionsRevertNothing(t *testing.T) {
